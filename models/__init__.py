@@ -1,0 +1,1 @@
+"""The code under test: plain PyTorch that imports neither stepbench nor suites."""

@@ -1,0 +1,20 @@
+"""Benchmarks for PyTorch training steps. The names here are the public interface; see docs/suites.md."""
+
+from stepbench.declaration import Benchmark, Context, Quantity, Step, benchmark, missing
+from stepbench.errors import BadInput, Skip, StepError, reading_input
+from stepbench.options import option
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadInput",
+    "Benchmark",
+    "Context",
+    "Quantity",
+    "Skip",
+    "Step",
+    "StepError",
+    "benchmark",
+    "missing",
+    "option",
+    "reading_input",
+]

@@ -1,0 +1,1 @@
+"""`pytest suites --benchmark-only`: each declared benchmark as a pytest-benchmark test."""
