@@ -1,0 +1,1 @@
+"""The detector's input: image files, COCO annotations, augmentation and loaders."""
