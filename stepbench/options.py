@@ -15,7 +15,9 @@ from stepbench.errors import BadInput
 T = TypeVar("T")
 SIZES = ("smoke", "small", "full")
 _UNSET: Any = object()
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
 
 
 @dataclass(frozen=True)
@@ -87,26 +89,28 @@ def _expected(hint: Any) -> str:
     return words[hint]
 
 
-def _parse(text: str, hint: Any) -> Any:
+def _parse(text: str, hint: Any, folder: Path) -> Any:
     """Raises ValueError or KeyError where the text does not fit the type."""
     if (inner := _without_none(hint)) is not hint:
         named_none = typing.get_origin(inner) is Literal and text in typing.get_args(inner)
-        return None if text.lower() == "none" and not named_none else _parse(text, inner)
+        return None if text.lower() == "none" and not named_none else _parse(text, inner, folder)
     if typing.get_origin(hint) is Literal:
         return {str(choice): choice for choice in typing.get_args(hint)}[text]
     if typing.get_origin(hint) is tuple:
-        return tuple(_parse(part.strip(), typing.get_args(hint)[0]) for part in text.split(",") if text)
+        return tuple(
+            _parse(part.strip(), typing.get_args(hint)[0], folder) for part in text.split(",") if text
+        )
     if hint is bool:
         return _BOOLEANS[text.lower()]
     if (hint is Path and not text) or (hint is float and not math.isfinite(float(text))):
         raise ValueError(text)
-    return Path(text).expanduser().absolute() if hint is Path else hint(text)
+    return folder / Path(text).expanduser() if hint is Path else hint(text)
 
 
-def _checked(name: str, text: str, hint: Any, extras: _Extras) -> object:
+def _checked(name: str, text: str, hint: Any, extras: _Extras, folder: Path) -> object:
     expected = _expected(hint)
     try:
-        value = _parse(text, hint)
+        value = _parse(text, hint, folder)
     except (ValueError, KeyError):
         raise BadInput(f"-u {name}={text}: expected {expected}") from None
     for number in value if isinstance(value, tuple) else () if value is None else (value,):
@@ -117,10 +121,16 @@ def _checked(name: str, text: str, hint: Any, extras: _Extras) -> object:
     return value
 
 
-def resolve(cls: type | None, size: str, given: Mapping[str, str]) -> Any:
-    """An instance of `cls` for this size. Keys it lacks belong to other benchmarks and are passed over."""
+def resolve(cls: type | None, size: str, given: Mapping[str, str], folder: Path | None = None) -> Any:
+    """An instance of `cls` for this size, with relative paths starting from `folder`.
+
+    Keys that it lacks belong to other benchmarks and are passed over.
+    """
+    folder = folder or Path.cwd()
     values = {
-        f.name: _checked(f.name, given[f.name], hint, extras) if f.name in given else _default(f, extras, size)
+        f.name: _checked(f.name, given[f.name], hint, extras, folder)
+        if f.name in given
+        else _default(f, extras, size)
         for f, hint, extras in _fields(cls)
     }
     try:

@@ -1,1 +1,107 @@
-"""`pytest suites --benchmark-only`: each declared benchmark as a pytest-benchmark test."""
+"""`pytest suites --benchmark-only`: each declared benchmark as a pytest-benchmark test.
+
+Every pytest run in the environment loads this, so it imports the harness only once a suite is collected.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("stepbench").addoption
+    add("--stepbench-size", choices=("smoke", "small", "full"), help="default: full on a GPU, small on a CPU")
+    add("--stepbench-device", metavar="DEVICE", help="cpu, cuda or cuda:N")
+    add("--stepbench-option", action="append", default=[], metavar="KEY=VALUE", help="as stepbench's -u")
+
+
+def _is_suite(path: Path, config: pytest.Config) -> bool:
+    if (
+        path.suffix != ".py"
+        or path.parent.name != "suites"
+        or path.name.startswith(("_", "test_", "conftest."))
+    ):
+        return False
+    # A bare `pytest` is for a project's tests, and should not start minutes of benchmarks.
+    asked = [
+        (config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args
+    ]
+    wanted = config.getoption("benchmark_only", False) or bool(
+        {path.resolve(), path.resolve().parent} & {*asked}
+    )
+    return wanted and b"stepbench" in path.read_bytes()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Any:
+    collectors = yield
+    # In place of pytest's own collector, which would import a suite that is named on the command line.
+    return [Suite.from_parent(parent, path=file_path)] if _is_suite(file_path, parent.config) else collectors
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if suites := {item.parent for item in session.items if isinstance(item.parent, Suite)}:
+        from stepbench import catalog
+        from stepbench.errors import BadInput
+
+        chosen = [suite.chosen for suite in suites]
+        try:
+            catalog.check(chosen[0].template, (), [entry for found in chosen for entry in found.entries])
+        except BadInput as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+class Suite(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        from stepbench import catalog, options, project
+        from stepbench.errors import BadInput
+        from stepbench.side import Side
+
+        option = self.config.getoption
+        if not self.config.pluginmanager.hasplugin("benchmark"):
+            raise self.CollectError("stepbench suites need pytest-benchmark: pip install pytest-benchmark")
+        try:
+            template = Side(
+                project.find(self.path.parent.parent),
+                size=option("stepbench_size"),
+                device=option("stepbench_device"),
+                options=options.split_assignments(option("stepbench_option")),
+            )
+            self.chosen = catalog.discover(template, [self.path.stem])
+        except BadInput as error:
+            raise self.CollectError(str(error)) from None
+        for entry in self.chosen.entries:
+            yield pytest.Function.from_parent(
+                self, name=entry.name, callobj=_test(self.chosen.side(entry), entry)
+            )
+
+
+def _test(side: Any, entry: Any) -> Any:
+    """The worker times the steps, in step with its device. pytest-benchmark gets them through its clock."""
+    from stepbench.measure import Plan, measure
+
+    clock = [0.0]
+
+    def stepbench_timer() -> float:
+        return clock[0]
+
+    @pytest.mark.benchmark(timer=stepbench_timer, disable_gc=False)
+    def test(benchmark: Any) -> None:
+        result = measure(side, entry, Plan())
+        if result.status == "error":
+            pytest.fail(f"{result.reason}\n{result.details}".rstrip(), pytrace=False)
+        if not result.seconds:
+            pytest.skip(result.reason or f"{result.value} {result.unit} is not a time")
+        samples = iter(result.seconds)
+
+        def replay() -> None:
+            clock[0] += next(samples, 0)
+
+        benchmark.group = result.group
+        kept = ("size", "items", "unit", "throughput", "memory", "syncs", "device", "warnings")
+        benchmark.extra_info.update({name: getattr(result, name) for name in kept})
+        benchmark.pedantic(replay, rounds=len(result.seconds))
+
+    return test

@@ -1,6 +1,12 @@
+import json
 import os
+import subprocess
+import sys
+import textwrap
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,3 +27,84 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no real data: set STEPBENCH_TEST_DATA to its folder")
     return folder
+
+
+class Workspace:
+    """A user's folder, with temporary and state folders of its own, in which to run the real command."""
+
+    def __init__(self, home):
+        self.home, self.root, self.tmp = home, home / "project", home / "tmp"
+        self.root.mkdir()
+        self.tmp.mkdir()
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")} | {
+            "TMPDIR": str(self.tmp),
+            "XDG_STATE_HOME": str(home / "state"),
+            "OMP_NUM_THREADS": "1",
+            "GIT_CONFIG_GLOBAL": os.devnull,
+        }
+
+    def write(self, files):
+        """`files` maps a path to its text, or to None to delete it."""
+        for name, text in files.items():
+            path = self.root / name
+            if text is None:
+                path.unlink()
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(textwrap.dedent(text))
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        command = ["git", *identity, *arguments]
+        return subprocess.check_output(command, cwd=self.root, env=self.env, text=True).strip()
+
+    def commit(self, files, message="change"):
+        if not (self.root / ".git").exists():
+            self.git("init", "-q", "-b", "main")
+        self.write(files)
+        self.git("add", "-A")
+        self.git("commit", "-q", "--allow-empty", "-m", message)
+        return self.git("rev-parse", "HEAD")
+
+    def start(self, *arguments, module="stepbench"):
+        command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.root, env=self.env, **pipes)
+
+    def run(self, *arguments, module="stepbench"):
+        """The exit code and everything printed."""
+        process = self.start(*arguments, module=module)
+        output = process.communicate()[0]
+        return process.returncode, output
+
+    def record(self, *arguments):
+        """The exit code, everything printed, and the benchmarks of `--json` by name."""
+        path = self.home / "record.json"
+        path.unlink(missing_ok=True)
+        code, output = self.run(*arguments, "--json", path)
+        assert path.exists(), output
+        return code, output, {entry["name"]: entry for entry in json.loads(path.read_text())["benchmarks"]}
+
+    def processes(self):
+        """The live processes that were started from here."""
+        found = psutil.process_iter(["environ", "status"])
+        ours = (p for p in found if (p.info["environ"] or {}).get("TMPDIR") == str(self.tmp))
+        return [p for p in ours if p.info["status"] != psutil.STATUS_ZOMBIE]
+
+    @staticmethod
+    def wait_for(condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "waited in vain"
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared_workspace(tmp_path_factory):
+    """For a module whose tests look at one slow run from several sides."""
+    return Workspace(tmp_path_factory.mktemp("shared"))

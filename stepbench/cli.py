@@ -1,0 +1,56 @@
+"""The command line. A command's module is imported only when it is chosen, so `--help` is quick."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+import stepbench
+from stepbench.errors import BadInput, Exit
+
+COMMANDS = {
+    "run": "measure benchmarks",
+    "list": "names, options and their defaults; why a benchmark cannot run here",
+    "show": "print a saved result, or turn it into a page",
+    "prune": "drop unused device code from static CUDA libraries",
+    "doctor": "what this machine has and lacks, and what will make its timings noisy",
+}
+
+
+def build_parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stepbench",
+        description="Benchmarks for PyTorch training steps.",
+        epilog="exit codes: 0 fine, 1 regression, 2 error or bad input, 3 inconclusive, 4 results changed",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"stepbench {stepbench.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:
+            module = importlib.import_module(f"stepbench.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(main=module.main)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(argv[0] if argv else None).parse_args(argv)
+    # A scheduler's or a closed terminal's signal gets the same clean-up as Ctrl-C, unless nohup ignores it.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        return int(args.main(args))
+    except BadInput as error:
+        print(f"stepbench: {error}", file=sys.stderr)
+        return Exit.ERROR
+    except KeyboardInterrupt:
+        print("stepbench: interrupted", file=sys.stderr)
+        return Exit.INTERRUPTED
+    except Exception:  # Python's own exit code, 1, would read as a regression
+        sys.excepthook(*sys.exc_info())
+        return Exit.ERROR

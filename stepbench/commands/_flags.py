@@ -1,0 +1,106 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepbench import files, options, project, record
+from stepbench.errors import BadInput
+from stepbench.measure import Plan
+from stepbench.side import Side
+
+
+def at_least(minimum: float, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if minimum <= (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {what} of at least {minimum:g}, not {text!r}")
+
+    return parse
+
+
+def add_side(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--project",
+        type=Path,
+        metavar="DIR",
+        help="the folder with suites/ (default: this one, else the bundled)",
+    )
+    add("--size", choices=options.SIZES, help="default: full on a GPU, small on a CPU")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda where there is one)")
+    add(
+        "-u",
+        dest="options",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set a benchmark's option",
+    )
+    add("--seed", type=at_least(0), default=0, help="for weights and data (default: 0)")
+    add("--threads", type=at_least(1), metavar="N", help="torch's CPU threads in each worker")
+
+
+def side(args: argparse.Namespace) -> Side:
+    return Side(
+        project.find(args.project),
+        size=args.size,
+        device=args.device,
+        options=options.split_assignments(args.options),
+        seed=args.seed,
+        threads=args.threads,
+    )
+
+
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=at_least(1, float),
+        default=Plan.timeout,
+        metavar="SECONDS",
+        help="the longest that one worker may live (default: %(default)s)",
+    )
+
+
+def add_plan(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--steps",
+        type=at_least(1),
+        metavar="N",
+        help="timed steps (default: a few seconds of them, at least 6)",
+    )
+    add(
+        "--warmup",
+        type=at_least(0),
+        metavar="N",
+        help="untimed steps after the first (default: 2, or 4 on a GPU)",
+    )
+    add_timeout(parser)
+
+
+def plan(args: argparse.Namespace) -> Plan:
+    return Plan(args.steps, args.warmup, args.timeout)
+
+
+def add_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="where to save the record, with raw samples"
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page")
+
+
+def check_outputs(args: argparse.Namespace) -> None:
+    """Settle where the record goes, and fail early if any output could not be written."""
+    args.json = args.json or record.default_path(args.command)
+    paths = [path for name in ("json", "html", "markdown") if (path := getattr(args, name, None))]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise BadInput("two outputs name the same file: " + ", ".join(map(str, paths)))
+    for path in paths:
+        files.check_writable(path)

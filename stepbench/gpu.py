@@ -1,0 +1,58 @@
+"""The cards' state through NVML, which does not initialise CUDA."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import pynvml
+
+# Idling and application clocks are left out: they are no sign of trouble.
+_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+def _ask(function: Callable[..., Any], *arguments: object) -> Any:
+    """None where the driver, the card or a container does not answer."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+@functools.cache
+def driver() -> str | None:
+    _ask(pynvml.nvmlInit)
+    return _ask(pynvml.nvmlSystemGetDriverVersion)
+
+
+def cards() -> list[dict[str, Any]]:
+    count = _ask(pynvml.nvmlDeviceGetCount) if driver() else 0
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count or 0)]
+    return [
+        {
+            "name": _ask(pynvml.nvmlDeviceGetName, handle),
+            "uuid": _ask(pynvml.nvmlDeviceGetUUID, handle),
+            "bytes": getattr(_ask(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", None),
+            "max_sm_mhz": _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+            "power_limit_mw": _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle),
+        }
+        for handle in handles
+        if handle is not None
+    ]
+
+
+def state(uuid: str, own: Collection[int] = (), contexts: int = 0) -> dict[str, Any] | None:
+    """Clocks, throttling, and processes other than `own`, of which `contexts` are known to be on the card."""
+    handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid) if driver() else None
+    if handle is None:
+        return None
+    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    pids = [process.pid for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []]
+    # In a container the driver reports the host's process ids, so ours can only be counted off.
+    ours = max(contexts, sum(pid in own for pid in pids))
+    return {
+        "sm_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "memory_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        "celsius": _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        "throttling": sorted({name for bit, name in _THROTTLES.items() if reasons & bit}),
+        "other_processes": max(0, len(pids) - ours),
+    }

@@ -1,0 +1,31 @@
+"""Cards' peak rates, for MFU: dense TFLOP/s with fp32 accumulation, from NVIDIA's data sheets."""
+
+_HOPPER_SXM = {"bf16": 989, "fp16": 989, "tf32": 494, "fp32": 67, "fp8": 1979}
+_HOPPER_NVL = {"bf16": 835, "fp16": 835, "tf32": 417, "fp32": 60, "fp8": 1670}
+_A100 = {"bf16": 312, "fp16": 312, "tf32": 156, "fp32": 19.5}
+# Whole names only: a laptop part or a MIG slice carries its big sibling's name and not its speed.
+_TFLOPS: dict[str, dict[str, float] | dict[str, int]] = {
+    "NVIDIA H100 80GB HBM3": _HOPPER_SXM,
+    "NVIDIA H200": _HOPPER_SXM,
+    "NVIDIA H100 NVL": _HOPPER_NVL,
+    "NVIDIA H200 NVL": _HOPPER_NVL,
+    "NVIDIA H100 PCIe": {"bf16": 756, "fp16": 756, "tf32": 378, "fp32": 51, "fp8": 1513},
+    "NVIDIA A100-SXM4-40GB": _A100,
+    "NVIDIA A100-SXM4-80GB": _A100,
+    "NVIDIA A100-PCIE-40GB": _A100,
+    "NVIDIA A100 80GB PCIe": _A100,
+    "NVIDIA A10": {"bf16": 125, "fp16": 125, "tf32": 62.5, "fp32": 31.2},
+    "NVIDIA L4": {"bf16": 121, "fp16": 121, "tf32": 60, "fp32": 30.3},
+    "NVIDIA L40S": {"bf16": 362, "fp16": 362, "tf32": 183, "fp32": 91.6},
+    "NVIDIA GeForce RTX 3090": {"bf16": 71, "fp16": 71, "tf32": 35.6, "fp32": 35.6},
+    "NVIDIA GeForce RTX 4090": {"bf16": 165.2, "fp16": 165.2, "tf32": 82.6, "fp32": 82.6},
+    "Tesla T4": {"fp16": 65, "fp32": 8.1},
+    "Tesla V100-SXM2-16GB": {"fp16": 125, "fp32": 15.7},
+    "Tesla V100-SXM2-32GB": {"fp16": 125, "fp32": 15.7},
+}
+
+
+def peak_flops(card: str | None, precision: str) -> float | None:
+    """None for a card or a precision that the table lacks: no figure is better than a guess."""
+    tflops = _TFLOPS.get(card or "", {}).get(precision)
+    return tflops and tflops * 1e12

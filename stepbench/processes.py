@@ -1,0 +1,71 @@
+"""Child processes that cannot outlive their parent."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+
+class ProcessGroup:
+    """A command and all that it starts, killed on `close` or when this process dies, however it dies.
+
+    The group's leader is a shell that waits for a pipe from us to close and then kills the group.
+    Unlike a parent-death signal this reaches grandchildren, and unlike a thread it needs no GIL.
+    """
+
+    def __init__(self, command: Sequence[str], **popen: Any) -> None:
+        self._guard = subprocess.Popen(
+            "trap '' HUP TERM INT; read line; kill -KILL 0",
+            shell=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, process_group=self._guard.pid, **popen
+            )
+        except BaseException:
+            self._guard.communicate()
+            raise
+
+    def members(self) -> list[psutil.Process]:
+        """The command's process and its descendants, as far as they still live."""
+        if self.process.poll() is not None:
+            return []
+        try:
+            first = psutil.Process(self.process.pid)
+            return [first, *first.children(recursive=True)]
+        except psutil.Error:
+            return []
+
+    def pause(self) -> None:
+        os.killpg(self._guard.pid, signal.SIGSTOP)
+        os.kill(self._guard.pid, signal.SIGCONT)
+
+    def resume(self) -> None:
+        os.killpg(self._guard.pid, signal.SIGCONT)
+
+    def close(self) -> None:
+        if self._guard.returncode is not None:
+            return
+        members = self.members()  # some may have left the group
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        for member in members:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.wait()
+        self._guard.communicate()
+
+
+def cause_of_death(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    name = next((s.name for s in signal.Signals if s == -returncode), f"signal {-returncode}")
+    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")

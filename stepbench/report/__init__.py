@@ -1,0 +1,1 @@
+"""Views of result records: terminal tables, HTML and Markdown."""

@@ -1,0 +1,80 @@
+"""Small SVG charts, so that a page needs no script and no network."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+from markupsafe import Markup
+
+from stepbench.report import units
+
+_WIDTH, _LEFT, _RIGHT = 640, 90, 20
+
+
+def _svg(height: float, label: str, parts: list[Markup]) -> Markup:
+    opening = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">').format(_WIDTH, height, label)
+    return opening + Markup().join(parts) + Markup("</svg>")
+
+
+def _text(x: float, y: float, text: str, anchor: str = "start") -> Markup:
+    return Markup('<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>').format(x, y, anchor, text)
+
+
+def _rect(x: float, y: float, width: float, height: float, style: str) -> Markup:
+    shape = Markup('<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}" class="{}"/>')
+    return shape.format(x, y, max(width, 1), max(height, 1), style)
+
+
+def _scale(values: Sequence[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
+    """A map from values to pixels, and three ticks. It spans at least 4%, or a steady step would look wild."""
+    middle = (min(values) + max(values)) / 2
+    reach = max(max(values) - middle, 0.02 * middle) or 1
+    ticks = [middle - reach, middle, middle + reach]
+    return lambda value: start + (end - start) * (value - ticks[0]) / (2 * reach), ticks
+
+
+def bars(rows: Sequence[tuple[str, float, str]], label: str) -> Markup:
+    """Horizontal bars from zero; each row is (name, value, caption)."""
+    left = min(20 + 7 * max(len(name) for name, _, _ in rows), 260)
+    longest, parts = max(value for _, value, _ in rows) or 1, []
+    for index, (name, value, caption) in enumerate(rows):
+        y, width = 26 * index + 4, (_WIDTH - left - 170) * value / longest
+        parts += [_text(left - 8, y + 14, name, "end"), _rect(left, y, width, 19, "series0")]
+        parts.append(_text(left + width + 6, y + 14, caption))
+    return _svg(26 * len(rows) + 4, label, parts)
+
+
+def samples(seconds: Sequence[float], interval: tuple[float, float] | None) -> Markup:
+    """Every timed step in order, over the median and its interval."""
+    y, ticks = _scale(seconds, 110, 12)
+    span = _WIDTH - _LEFT - _RIGHT
+    parts = [_text(_LEFT - 8, y(tick) + 4, units.duration(tick), "end") for tick in ticks]
+    parts += [_rect(_LEFT, y(tick), span, 1, "grid") for tick in ticks]
+    if interval:
+        parts.append(_rect(_LEFT, y(interval[1]), span, y(interval[0]) - y(interval[1]), "band"))
+    parts.append(_rect(_LEFT, y(statistics.median(seconds)), span, 1, "ink"))
+    dot = Markup('<circle cx="{:.1f}" cy="{:.1f}" r="2.5" class="series0"/>')
+    parts += [dot.format(_LEFT + span * (i + 0.5) / len(seconds), y(s)) for i, s in enumerate(seconds)]
+    parts.append(
+        _text(_LEFT + span / 2, 132, f"{len(seconds)} timed steps in order, with their median", "middle")
+    )
+    return _svg(140, "step times", parts)
+
+
+def distributions(series: Mapping[str, Sequence[float]]) -> Markup:
+    """A histogram for each series on one time axis. The slowest 2% gather in the last bin."""
+    pooled = sorted(value for values in series.values() for value in values)
+    top = max(pooled[math.ceil(0.98 * len(pooled)) - 1], *map(statistics.median, series.values()))
+    x, ticks = _scale([pooled[0], top], _LEFT, _WIDTH - _RIGHT - 20)
+    step, parts = (x(ticks[2]) - _LEFT) / 50, []
+    for row, (name, values) in enumerate(series.items()):
+        floor, heights = 70 * (row + 1), [0] * 50
+        for value in values:
+            heights[min(max(int((x(value) - _LEFT) / step), 0), 49)] += 1
+        for index, count in enumerate(heights):
+            if height := 56 * count / max(heights):
+                parts.append(_rect(_LEFT + index * step, floor - height, step - 1, height, f"series{row}"))
+        parts += [_text(_LEFT - 8, floor - 24, name, "end"), _rect(_LEFT, floor, 50 * step, 1, "grid")]
+        parts.append(_rect(x(statistics.median(values)), floor - 60, 1.5, 60, "ink"))
+    parts += [_text(x(tick), 70 * len(series) + 18, units.duration(tick), "middle") for tick in ticks]
+    return _svg(70 * len(series) + 26, "distributions of step times", parts)

@@ -1,0 +1,135 @@
+"""A run as rows and remarks, for the terminal and the page alike."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from stepbench.record import Result
+from stepbench.report import terminal, units
+
+
+def groups(results: Sequence[Result]) -> dict[str, list[Result]]:
+    grouped = defaultdict(list)
+    for result in results:
+        grouped[result.group].append(result)
+    return grouped
+
+
+def speed_ups(results: Sequence[Result]) -> dict[str, float]:
+    """Each variant's throughput over that of the first variant that ran."""
+    ratios = {}
+    for group in groups(results).values():
+        rates = {result.name: result.throughput for result in group if result.throughput}
+        if len(rates) > 1:
+            ratios |= {name: rate / next(iter(rates.values())) for name, rate in rates.items()}
+    return ratios
+
+
+def headline(result: Result) -> str:
+    if result.status != "ok":
+        return result.status
+    if result.value is not None:
+        return f"{units.count(result.value)} {result.unit}"
+    return units.duration(result.median)
+
+
+def _mfu(result: Result) -> str:
+    return f"{result.mfu:.1%}" if isinstance(result.mfu, float) else result.mfu or units.NONE
+
+
+def _interval(result: Result) -> str:
+    if not (result.interval and result.median):
+        return units.NONE
+    return "/".join(f"{end / result.median - 1:+.1%}" for end in result.interval)
+
+
+def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows, without columns that no benchmark fills."""
+    ratios = speed_ups(results)
+    columns = {
+        "benchmark": [r.name for r in results],
+        "median": [headline(r) for r in results],
+        "95% interval": [_interval(r) for r in results],
+        "throughput": [units.rate(r.throughput, r.unit) for r in results],
+        "speed-up": [units.times(ratios.get(r.name)) for r in results],
+    }
+    counted = "launches" if any("launches" in r.counts for r in results) else "operators"
+    ran = [r if r.status == "ok" else Result(r.name) for r in results]
+    columns |= {
+        "memory": [units.size(r.memory.get("peak")) for r in ran],
+        "MFU": [_mfu(r) for r in ran],
+        "syncs": [units.count(r.syncs) for r in ran],
+        counted: [units.count(r.counts.get(counted)) for r in ran],
+        "first step": [units.duration(r.first_step_seconds) for r in ran],
+    }
+    columns = {title: cells for title, cells in columns.items() if set(cells) != {units.NONE}}
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+
+
+def extras(result: Result) -> list[str]:
+    """The figures that have no column."""
+    if result.median is None:
+        return []
+    found = [units.rate(result.per_second(amount), unit) for unit, amount in result.amounts.items()]
+    if result.flops_per_second:
+        found.append(units.flops(result.flops_per_second))
+    if "kernels" in result.counts:
+        found.append(f"{units.count(result.counts['kernels'])} kernels")
+    return found + [f"{k}: {v if isinstance(v, str) else units.count(v)}" for k, v in result.metrics.items()]
+
+
+def problems(results: Sequence[Result]) -> list[tuple[str, str]]:
+    """(level, text), with one line for all the benchmarks that share a cause."""
+    names = defaultdict(list)
+    for result in results:
+        if result.status != "ok":
+            names[result.status, result.reason].append(result.name)
+        for warning in result.warnings:
+            names["warning", warning].append(result.name)
+    ordered = sorted(names, key=lambda key: ("skipped", "warning", "error").index(key[0]))
+    return [(level, f"{', '.join(names[level, text])}: {text}") for level, text in ordered]
+
+
+def recommendations(results: Sequence[Result]) -> list[str]:
+    ratios, found = speed_ups(results), []
+    for name, group in groups(results).items():
+        ran, bar = [result for result in group if result.name in ratios], group[0].switch_above
+        if not ran or bar is None:
+            continue
+        first, best = ran[0], max(ran[1:], key=lambda result: ratios[result.name])
+        gain = units.times(ratios[best.name])
+        if ratios[best.name] > bar:
+            found.append(f"{name}: switch to {best.variant}, at {gain} {first.variant}")
+        else:
+            found.append(f"{name}: keep {first.variant}; {best.variant} gives {gain}, not more than {bar:g}x")
+    return found
+
+
+def provenance(results: Sequence[Result], environment: dict[str, Any]) -> str:
+    """One line that says what the figures are of."""
+    cards = {result.device["name"] for result in results if "name" in result.device}
+    hardware = ", ".join(sorted(cards)) or f"{environment.get('cpu')} ({environment.get('cores')} cores)"
+    parts = [f"size {result.size}" for result in results[:1]]
+    parts += [hardware, f"torch {environment.get('packages', {}).get('torch')}"]
+    if commit := environment.get("commit"):
+        parts.append(
+            f"commit {commit[:10]}" + (" with uncommitted changes" if environment.get("dirty") else "")
+        )
+    return ", ".join(parts)
+
+
+def show(results: Sequence[Result], environment: dict[str, Any], *, verbose: bool = False) -> None:
+    terminal.say(f"\n{provenance(results, environment)}\n", "bold")
+    terminal.table(*table(results))
+    terminal.say("")
+    for result in results:
+        if found := extras(result):
+            terminal.say(f"{result.name}: {'; '.join(found)}", "dim")
+        if verbose and result.details:
+            terminal.say(f"{result.name}:\n{result.details}")
+    for level, text in problems(results):
+        terminal.say(f"{level}: {text}", {"error": "red", "warning": "yellow"}.get(level, ""))
+    if not verbose and any(result.details for result in results):
+        terminal.say("The saved record has the details; `stepbench show -v FILE` prints them.", "dim")
+    for text in recommendations(results):
+        terminal.say(f"recommendation: {text}", "bold")

@@ -1,0 +1,51 @@
+"""Numbers as people read them."""
+
+import math
+
+NONE = "-"
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """At least `digits` significant digits, with no exponent."""
+    rounded = float(f"{value:.{digits}g}")
+    decimals = digits - 1 - math.floor(math.log10(abs(rounded))) if rounded else 0
+    return f"{value:,.{max(decimals, 0)}f}"
+
+
+def _scaled(value: float | None, scales: dict[str, float]) -> str:
+    if value is None:
+        return NONE
+    name = next((name for name, scale in scales.items() if abs(value) >= scale), [*scales][-1])
+    return f"{figure(value / scales[name])}{name}"
+
+
+def duration(seconds: float | None) -> str:
+    return _scaled(seconds, {" s": 1, " ms": 1e-3, " µs": 1e-6})
+
+
+def size(count: float | None) -> str:
+    return _scaled(count, {" GiB": 2**30, " MiB": 2**20, " KiB": 2**10, " B": 1})
+
+
+def rate(per_second: float | None, unit: str) -> str:
+    if per_second is None:
+        return NONE
+    return _scaled(per_second, {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1}) + f" {unit}/s"
+
+
+def flops(per_second: float) -> str:
+    return _scaled(per_second, {" T": 1e12, " G": 1e9, " M": 1e6, " ": 1}) + "FLOP/s"
+
+
+def count(value: float | None) -> str:
+    if value is None:
+        return NONE
+    return f"{value:,.0f}" if value == int(value) else figure(value)
+
+
+def times(ratio: float | None) -> str:
+    return NONE if ratio is None else f"{ratio:.2f}x"
+
+
+def change(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}"

@@ -1,0 +1,133 @@
+"""A side is (checkout, benchmark, options). It runs in a fresh worker, which the parent drives from here."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
+from typing import Any, Self
+
+from stepbench.processes import ProcessGroup, cause_of_death
+from stepbench.project import HARNESS, Project
+
+# The worker runs this very harness, whatever its checkout holds: both sides of a comparison need one timer.
+_BOOT = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("stepbench", sys.argv[1])
+sys.modules["stepbench"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["stepbench"])
+from stepbench.worker.serve import serve
+serve(int(sys.argv[2]), sys.argv[3])
+"""
+
+
+@dataclass(frozen=True)
+class Side:
+    project: Project
+    name: str = ""
+    size: str | None = None
+    device: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    """As typed after `-u`."""
+    seed: int = 0
+    threads: int | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class WorkerError(Exception):
+    """A worker could not do what was asked. `kind` is skip, input, memory, timeout, crash or error."""
+
+    def __init__(self, kind: str, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.kind, self.details = kind, details
+
+
+class Worker:
+    """A fresh process for one side. `timeout` bounds its whole life."""
+
+    def __init__(self, side: Side, timeout: float | None = None) -> None:
+        self.side, self._timeout, self._born = side, timeout, time.monotonic()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+        self._pipe, theirs = Pipe()
+        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
+        if side.threads is not None:
+            environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(side.threads))
+        request = json.dumps(dataclasses.asdict(side), default=str)
+        with theirs:
+            self.group = ProcessGroup(
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _BOOT,
+                    str(HARNESS / "__init__.py"),
+                    str(theirs.fileno()),
+                    request,
+                ],
+                pass_fds=[theirs.fileno()],
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                env=environment,
+            )
+
+    def call(self, method: str, /, **arguments: object) -> Any:
+        """Run a method of `worker.session.Session`, or `"module:function"` with the session as first argument."""
+        self.send(method, **arguments)
+        return self.receive()
+
+    def send(self, method: str, /, **arguments: object) -> None:
+        with contextlib.suppress(OSError):  # `receive` says how it died
+            self._pipe.send_bytes(json.dumps([method, arguments]).encode())
+
+    def receive(self) -> Any:
+        # A child of the worker can hold the pipe open, so silence does not prove that the worker lives.
+        while not self._pipe.poll(0.5):
+            if self.group.process.poll() is not None:
+                raise self._death()
+            if self._timeout is not None and time.monotonic() - self._born > self._timeout:
+                self.group.close()
+                raise WorkerError(
+                    "timeout", f"timed out after {self._timeout:g} s (see --timeout)", self.log()
+                )
+        try:
+            reply = json.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death() from None
+        if "error" in reply:
+            raise WorkerError(*reply["error"])
+        return reply["value"]
+
+    def _death(self) -> WorkerError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.group.process.wait(5)
+        self.group.close()
+        return WorkerError("crash", f"the worker {cause_of_death(self.group.process.returncode)}", self.log())
+
+    def log(self, limit: int = 4000) -> str:
+        """The last `limit` bytes that the worker printed."""
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), min(limit, size), max(0, size - limit)).decode(errors="replace")
+
+    def close(self, patience: float = 10) -> None:
+        """Give the step `patience` seconds to clean up, then kill whatever is left."""
+        try:
+            if self.group.process.poll() is None:
+                self.group.resume()
+                self.send("close")
+                self._pipe.poll(patience)
+        finally:
+            self.group.close()
+            self._pipe.close()
+            self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(patience=1 if kind is KeyboardInterrupt else 10)

@@ -1,0 +1,83 @@
+"""Notices compilation inside timed steps, and compiled code that gave up and runs eagerly."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stepbench.errors import StepError
+
+_GAVE_UP = ("recompile_limit", "WON'T CONVERT")
+
+
+def _counter(group: str, name: str) -> int:
+    # Importing dynamo takes seconds, and a step that has not imported it has not compiled.
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils.counters[group][name] if utils else 0
+
+
+def _guard_failures() -> list[str]:
+    utils = sys.modules.get("torch._dynamo.utils")
+    failures = utils.guard_failures.items() if utils else ()
+    return [
+        f"in {code.co_name}, " + str(why).partition("\n")[0] for code, listed in failures for why in listed
+    ]
+
+
+class CompileWatch(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._fallback: str | None = None
+        logging.getLogger("torch._dynamo.convert_frame").addHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if self._fallback is None and any(sign in message for sign in _GAVE_UP):
+            lines = [line.strip() for line in message.splitlines() if line.strip()]
+            errors = [line for line in lines if "Error: " in line or "Exception: " in line]
+            self._fallback = "; ".join([lines[0], *(errors[-1:] or lines[1:3])])
+
+    @contextmanager
+    def forbidding(self) -> Iterator[None]:
+        """Raises StepError if the body compiled anything, or ran code that had fallen back to eager."""
+        graphs, failures = _counter("stats", "unique_graphs"), set(_guard_failures())
+        with _triton_compiles() as kernels:
+            yield
+        if self._fallback:
+            raise StepError(f"torch.compile fell back to eager: {self._fallback}")
+        if _counter("stats", "unique_graphs") > graphs:
+            causes = [cause for cause in _guard_failures() if cause not in failures]
+            cause = causes[0] if causes else "a function was first reached after warm-up"
+            raise StepError(f"torch.compile recompiled during timing: {cause}")
+        if kernels:
+            raise StepError(f"Triton recompiled {kernels[0]} during timing")
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"{name} is set, so torch.compile does nothing"
+            for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+            if os.environ.get(name) == "1"
+        ]
+        if skips := _counter("inductor", "cudagraph_skips"):
+            found.append(f"torch.compile was asked for CUDA graphs and ran {skips} graph(s) without them")
+        return found
+
+
+@contextmanager
+def _triton_compiles() -> Iterator[list[str]]:
+    kernels: list[str] = []
+    knobs = sys.modules.get("triton.knobs")
+    if knobs is None or knobs.runtime.jit_post_compile_hook is not None:
+        yield kernels
+        return
+
+    def note(*, fn: Any, **_: object) -> None:
+        kernels.append(fn.name)
+
+    knobs.runtime.jit_post_compile_hook = note
+    try:
+        yield kernels
+    finally:
+        knobs.runtime.jit_post_compile_hook = None

@@ -1,0 +1,40 @@
+"""Lists a project's benchmarks for the parent, which imports no suite itself."""
+
+from typing import Any
+
+from stepbench import options
+from stepbench.declaration import Benchmark
+from stepbench.errors import BadInput, Skip
+from stepbench.worker import suites
+from stepbench.worker.serve import describe
+from stepbench.worker.session import Session
+
+
+def _entry(session: Session, name: str, benchmark: Benchmark, variant: str | None) -> dict[str, Any]:
+    entry = {
+        "name": name,
+        "variant": variant,
+        "summary": benchmark.summary,
+        "unit": benchmark.unit,
+        "tolerance": benchmark.tolerance,
+        "switch_above": benchmark.switch_above,
+        "options": options.describe(benchmark.options, session.size),
+    }
+    try:
+        ctx = session.context(benchmark, variant)
+        return entry | {"unavailable": benchmark.unavailable(ctx) if benchmark.unavailable else None}
+    except BadInput as error:
+        return entry | {"invalid": str(error)}
+
+
+def discover(session: Session, names: list[str]) -> dict[str, Any]:
+    device, entries = str(session.device), []
+    for suite in names:
+        try:
+            entries += [_entry(session, name, *found) for name, found in suites.declared(suite).items()]
+        except Skip as reason:
+            entries.append({"name": suite, "unavailable": str(reason), "whole_suite": True})
+        except (Exception, SystemExit) as error:
+            broken = f"suites/{suite}.py cannot be loaded: {describe(error)[1]}"
+            entries.append({"name": suite, "broken": broken, "whole_suite": True})
+    return {"device": device, "size": session.size, "entries": entries}

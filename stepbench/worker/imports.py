@@ -1,0 +1,123 @@
+"""Makes a worker import its own checkout's code and no other copy, and proves that it did."""
+
+import importlib
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from stepbench.errors import StepError
+from stepbench.project import HARNESS, Project
+
+
+class _UncachedLoader(SourceFileLoader):
+    """Bytecode would litter the user's tree, and goes stale when an edit keeps a file's size and second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _locations(spec: ModuleSpec | None) -> list[Path]:
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location and spec.origin else [])
+    return [Path(place).resolve() for place in places]
+
+
+class Checkout:
+    """An import finder that goes before the others, those of editable installs included."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.top = project.checkout or project.root
+        self.roots = [str(folder) for folder in (project.root, project.root / "src") if folder.is_dir()]
+        # A virtual environment often lies inside the working tree, and is no part of a commit.
+        installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+        self._installed = [Path(folder).resolve() for folder in installed]
+
+    def enter(self) -> None:
+        os.chdir(self.project.root)
+        sys.path[:] = [*self.roots, *(str(self._moved(Path(entry).resolve()) or entry) for entry in sys.path)]
+        # For Python processes that the step starts.
+        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        moved = [entry for entry in sys.path if self._is_own(Path(entry))]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [*moved, *inherited])))
+        sys.meta_path.insert(0, self)
+        importlib.invalidate_caches()
+
+    def _is_installed(self, path: Path) -> bool:
+        return any(path.is_relative_to(folder) for folder in self._installed)
+
+    def _is_own(self, path: Path) -> bool:
+        inside_library = self._is_installed(self.top)  # as the bundled project is
+        return path.is_relative_to(self.top) and (inside_library or not self._is_installed(path))
+
+    def _moved(self, path: Path) -> Path | None:
+        """The checkout's counterpart of a path in the working tree that it stands in for."""
+        origin = self.project.origin
+        if (
+            origin is None
+            or not path.is_relative_to(origin)
+            or self._is_own(path)
+            or self._is_installed(path)
+        ):
+            return None
+        return self.top / path.relative_to(origin)
+
+    def _usual(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        return next((spec for finder in finders if (spec := finder.find_spec(name, path))), None)
+
+    def _top_level(self, name: str) -> ModuleSpec | None:
+        own, usual = PathFinder.find_spec(name, self.roots), self._usual(name, None)
+        if usual is not None and usual.origin in ("built-in", "frozen"):
+            return usual
+        if own is not None and own.origin is not None:
+            return own
+        # Python prefers any regular package to a folder without __init__.py. That is right for a folder
+        # of logs named `wandb`, and wrong for the project's own `models`.
+        folders = [folder for root in self.roots if (folder := Path(root, name)).is_dir()]
+        installed = any(map(self._is_installed, _locations(usual)))
+        if folders and (name == "suites" or not installed):
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [str(folder) for folder in folders]
+            if name == "suites" or any(next(folder.rglob("*.py"), None) for folder in folders):
+                return spec
+        for place in _locations(usual):
+            if moved := self._moved(place):
+                if spec := PathFinder.find_spec(name, [str(moved.parent)]):
+                    return spec
+                raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
+        return usual
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if path is None:
+            spec = self._top_level(name)
+        elif any(entry.startswith(str(self.top)) for entry in path):
+            spec = self._usual(name, path)
+        else:
+            return None
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._is_own(Path(spec.origin)):
+            spec.loader = _UncachedLoader(name, spec.origin)
+        return spec
+
+    def prove(self) -> list[str]:
+        """The checkout's files that were imported. Fails if any came from the working tree instead."""
+        own = []
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if not isinstance(file, str) or not file.startswith("/"):
+                continue
+            if file.startswith((*map(str, self._installed), str(HARNESS))) and not self._is_own(Path(file)):
+                continue
+            if self._is_own(Path(file)):
+                own.append(str(Path(file).relative_to(self.top)))
+            elif self._moved(Path(file).resolve()):
+                raise StepError(f"{name} was imported from the working tree ({file}), not from the commit")
+        return sorted(own)

@@ -1,0 +1,63 @@
+"""The worker's main loop: answer the parent's calls."""
+
+import dataclasses
+import faulthandler
+import json
+import os
+import pkgutil
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from stepbench.errors import BadInput, Skip, StepError
+from stepbench.project import HARNESS, Project
+from stepbench.side import Side
+
+_NO_MEMORY = ("out of memory", "can't allocate memory", "STATUS_ALLOC_FAILED")
+
+
+def describe(error: BaseException) -> tuple[str, str, str]:
+    """The arguments of the parent's `WorkerError`."""
+    for cls, kind in ((Skip, "skip"), (BadInput, "input"), (StepError, "error")):
+        if isinstance(error, cls):
+            return kind, str(error), ""
+    details = "".join(traceback.format_exception(error))
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, MemoryError) or any(sign in text for sign in _NO_MEMORY):
+        return "memory", text if "out of memory" in text else f"out of memory: {text}".rstrip(": "), details
+    libraries = (str(HARNESS / "worker"), sys.prefix, sys.base_prefix, "<")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    where = f" (at {os.path.relpath(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
+    return "error", f"{type(error).__name__}: {text}{where}", details
+
+
+def _side(request: str) -> Side:
+    fields = json.loads(request)
+    project = Project(**{key: value and Path(value) for key, value in fields.pop("project").items()})
+    return dataclasses.replace(Side(project), **fields)
+
+
+def serve(descriptor: int, request: str) -> None:
+    faulthandler.enable()
+    os.set_inheritable(descriptor, False)
+    del sys.argv[1:]  # users' modules may parse it
+    pipe = Connection(descriptor)
+
+    from stepbench.worker.session import Session
+
+    session = Session(_side(request))
+    while True:
+        try:
+            method, arguments = json.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            if ":" in method:
+                value = pkgutil.resolve_name(method)(session, **arguments)
+            else:
+                value = getattr(session, method)(**arguments)
+            reply = json.dumps({"value": value}, allow_nan=False)
+        except (Exception, SystemExit) as error:
+            reply = json.dumps({"error": describe(error)})
+        pipe.send_bytes(reply.encode())

@@ -1,0 +1,80 @@
+"""Reads operators and kernels out of torch's profiler."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch.autograd.profiler import profile
+
+_LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaLaunchCooperativeKernel", "cudaGraphLaunch")
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    kind: Literal["operator", "launch", "kernel", "copy", "annotation", "other"]
+    name: str
+    start: float
+    end: float
+    thread: int
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+def _kind(event: Any) -> Any:
+    name, on_host = event.name(), event.device_type() == torch.autograd.DeviceType.CPU
+    if event.is_user_annotation():
+        return "annotation" if on_host else "other"
+    if not on_host:
+        return "copy" if name.startswith(("Memcpy", "Memset")) else "kernel"
+    if name.startswith(_LAUNCHES):
+        return "launch"
+    return "operator" if "::" in name and not name.startswith(("autograd::", "torch::autograd")) else "other"
+
+
+def record(run: Callable[[], object], device: torch.device) -> tuple[list[Event], profile]:
+    """The events of one call, in order of their start, in seconds from the start of the trace."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with profile(use_device="cuda" if device.type == "cuda" else None, use_kineto=True) as profiler:
+            run()
+    # The profiler's own event tree takes ten times as long to build.
+    results: Any = profiler.kineto_results
+    zero = results.trace_start_ns()
+    events = [
+        Event(_kind(e), e.name(), (e.start_ns() - zero) / 1e9, (e.end_ns() - zero) / 1e9, e.start_thread_id())
+        for e in results.events()
+    ]
+    return sorted(events, key=lambda event: (event.start, -event.end)), profiler
+
+
+def outermost_operators(events: Iterable[Event]) -> list[Event]:
+    """Those that the program called, without the ones that they call in turn."""
+    busy_until: dict[int, float] = defaultdict(float)
+    outermost = []
+    for event in events:
+        if event.kind == "operator" and event.start >= busy_until[event.thread]:
+            busy_until[event.thread] = event.end
+            outermost.append(event)
+    return outermost
+
+
+def seconds_by_name(events: Iterable[Event]) -> dict[str, float]:
+    """Heaviest first."""
+    total: dict[str, float] = defaultdict(float)
+    for event in events:
+        total[event.name] += event.seconds
+    return dict(sorted(total.items(), key=lambda item: -item[1]))
+
+
+def counts(events: list[Event], device: torch.device) -> dict[str, int]:
+    found = {"operators": len(outermost_operators(events))}
+    kinds = Counter(event.kind for event in events)
+    # Launches with no kernel mean that the profiler was not let onto the card: that is no count of zero.
+    if device.type == "cuda" and (kinds["kernel"] or not kinds["launch"]):
+        found |= {"launches": kinds["launch"], "kernels": kinds["kernel"]}
+    return found
