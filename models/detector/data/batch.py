@@ -1,7 +1,9 @@
 """What a loader hands to the training step."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -15,6 +17,15 @@ class Target:
     """float32 [n, 4]: centre x, centre y, width and height, as fractions of the image."""
     tags: dict[str, int] = field(default_factory=dict)
     """Image-level tags, such as `{"pallets_annotated": 0}`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A tensor leaves a worker process as a file descriptor. Two for each prefetched image would be
+        # slow and would pass the usual limit of 1,024 open files, so these few numbers go by value.
+        return _target_from_arrays, (self.labels.numpy(), self.boxes.numpy(), self.tags)
+
+
+def _target_from_arrays(labels: Any, boxes: Any, tags: dict[str, int]) -> Target:
+    return Target(torch.from_numpy(labels), torch.from_numpy(boxes), tags)
 
 
 @dataclass(frozen=True)
