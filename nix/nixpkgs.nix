@@ -1,0 +1,65 @@
+# The default toolchain: Python, git, a compiler and the C++ runtime from the pinned nixpkgs.
+{ lock, nixpkgs }:
+let
+  pkgs = import nixpkgs {
+    inherit (lock) system;
+    overlays = [ ];
+    # Only the pruned libraries use unfree packages: NVIDIA's, under the CUDA licence.
+    config.allowUnfree = true;
+  };
+  inherit (pkgs) lib;
+  python = pkgs.python312;
+  cuda = pkgs."cudaPackages_${lib.replaceStrings [ "." ] [ "_" ] (lib.versions.majorMinor (lock.versionOf "cuda-toolkit"))}";
+  # torch.compile calls the compiler, and openssl to hash its headers.
+  programs = [
+    pkgs.stdenv.cc
+    pkgs.coreutils
+    pkgs.git
+    pkgs.openssl
+  ];
+in
+{
+  name = "nixpkgs";
+  python = python.interpreter;
+  inherit (python) pythonVersion;
+  inherit (pkgs) mkShell;
+  run = pkgs.runCommand;
+  bash = pkgs.runtimeShell;
+  certificates = "${pkgs.cacert}/etc/ssl/certs/ca-bundle.crt";
+
+  # The wheels' libraries and programs, Triton's ptxas among them, look for a system's loader and C++ runtime.
+  environmentAttrs = {
+    nativeBuildInputs = [ pkgs.autoPatchelfHook ];
+    buildInputs = [
+      pkgs.stdenv.cc.cc.lib
+      pkgs.zlib
+    ];
+    # cuDNN and NVRTC open their own parts at run time.
+    appendRunpaths = [ "$ORIGIN" ];
+    # The driver is found at run time, and the rest serves optional network transports.
+    autoPatchelfIgnoreMissingDeps = [ "*" ];
+  };
+  environmentFixup = ''
+    autoPatchelf "$out"
+    "$out/bin/python" -c 'import torch, torchvision, triton'
+  '';
+
+  activation = ''
+    export PATH=${lib.makeBinPath programs}:$PATH
+    # nixpkgs' compiler would otherwise drop -march=native and add hardening to the code being measured.
+    export NIX_ENFORCE_NO_NATIVE=0 NIX_HARDENING_ENABLE=
+    source ${./driver.sh}
+    use_nvidia_driver /run/opengl-driver/lib "$(system_driver_folder)"
+  '';
+
+  cuda = {
+    libraries = map (package: "${package.static}/lib/*_static.a") [
+      cuda.libcublas
+      cuda.libcurand
+    ];
+    attrs.nativeBuildInputs = [
+      cuda.cuda_nvprune
+      cuda.cuda_cuobjdump
+    ];
+  };
+}
