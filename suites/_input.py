@@ -41,7 +41,7 @@ class InputOptions(ImageOptions):
     )
     sample: int | None = option(2048, "how many images to use; none for all", small=256, minimum=1)
     batch_size: int = option(8, "images a batch", minimum=1)
-    multi_scale: bool = option(True, "vary a batch's side by up to a quarter")
+    multiscale: bool = option(True, "vary a batch's side by up to a quarter")
     workers: int | None = option(None, "worker processes; by default one a core, up to 16", minimum=0)
     start_method: Literal["fork", "spawn", "forkserver"] = option("fork", "how workers start", workload=False)
     epochs: int = option(72, "the length of the training run", minimum=1)
@@ -70,6 +70,8 @@ class Feed:
     batches: Iterator[Batch]
     """Endless. Workers start with the first `next`."""
     classes: int
+    most_boxes: int
+    """No image has more."""
     sizes: list[int]
     """The sides that a batch's square images can have."""
     workload: dict[str, object]
@@ -98,7 +100,7 @@ def open_feed(ctx: stepbench.Context[Any], kind: str, *, training: bool = True) 
         seed=ctx.seed,
         start_method=options.start_method,
     )
-    schedule = Schedule(options.image_size, options.epochs, options.stg1_epochs_perc, options.multi_scale)
+    schedule = Schedule(options.image_size, options.epochs, options.stg1_epochs_perc, options.multiscale)
     build = {"reference": loaders.ReferenceLoader, "tuned": loaders.TunedLoader, "gpu": loaders.GpuLoader}[
         kind
     ]
@@ -114,7 +116,14 @@ def open_feed(ctx: stepbench.Context[Any], kind: str, *, training: bool = True) 
     epochs = (loader.epoch(options.epoch, length) for _ in itertools.count())
     workload = {"data": table.digest, "workers": settings.workers}
     return Feed(
-        loader, itertools.chain.from_iterable(epochs), table.classes, schedule.sizes, workload, remarks, close
+        loader,
+        itertools.chain.from_iterable(epochs),
+        table.classes,
+        table.most_boxes,
+        schedule.sizes,
+        workload,
+        remarks,
+        close,
     )
 
 

@@ -82,8 +82,9 @@ def _step(feed: Feed, options: Options) -> stepbench.Step:
 
     def run() -> str:
         _signal(pids, signal.SIGCONT)
-        for _ in range(count):
-            next(feed.batches)
+        with stepbench.reading_input():
+            for _ in range(count):
+                next(feed.batches)
         hold()
         return checksum
 

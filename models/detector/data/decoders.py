@@ -3,6 +3,7 @@
 Each library is imported by its own decoder, so none is needed until it is chosen.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from models.detector.data.images import is_jpeg, open_image, read_rgb
+
+# A file's bytes go to torchvision as they are, since a copy would be timed. No decoder writes to them.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 Pixels = Image.Image | np.ndarray | Tensor
 """Each library's own uint8 form: an array is [height, width, 3] and a tensor [3, height, width]."""
@@ -31,9 +35,7 @@ def reduction_for(width: int, height: int, side: int) -> int:
 
 
 def _as_tensor(data: bytes) -> Tensor:
-    # A view, since a copy would be timed. NumPy marks it read-only, which torch would warn about;
-    # no decoder writes to its input.
-    return torch.from_dlpack(np.frombuffer(data, np.uint8))
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 class Decoder:

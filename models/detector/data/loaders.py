@@ -88,8 +88,14 @@ class Loader:
     def close(self) -> None:
         if self._current is not None:
             self._current.close()
-        # A DataLoader has no method for this: its workers stop when it is dropped.
-        del self._loader
+        # A DataLoader has no method for this: its workers stop when its iterator is dropped.
+        self._loader._iterator = None
+
+    def _from_workers(self) -> Iterator[Any]:
+        try:
+            yield from self._loader
+        except OSError as error:  # its text is the worker's whole traceback
+            raise OSError(str(error).strip().rpartition("\n")[2]) from None
 
     def _data_loader(
         self,
@@ -127,7 +133,7 @@ class ReferenceLoader(Loader):
         return self._data_loader(Images, self._collate.float32, tuned=False)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        for batch in self._loader:
+        for batch in self._from_workers():
             yield Batch(batch.images.to(self.settings.device), batch.targets)
 
 
@@ -141,7 +147,7 @@ class TunedLoader(Loader):
         return self._data_loader(Images, self._collate.uint8, tuned=True, pin=True)
 
     def _batches(self) -> Generator[Batch, None, None]:
-        pieces = iter(self._loader)
+        pieces = self._from_workers()
         for size in self._requests.sizes():
             images, targets = [], []
             while len(targets) < size:
@@ -172,7 +178,7 @@ class GpuLoader(Loader):
         return self.decoder([path.read_bytes() for batch in group for path in batch.paths])
 
     def _batches(self) -> Generator[Batch, None, None]:
-        planned = iter(self._loader)
+        planned = self._from_workers()
         self._ahead.clear()
         with ThreadPoolExecutor(2) as pool:  # one reads files while the other decodes
 

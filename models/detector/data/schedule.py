@@ -7,7 +7,7 @@ import torch
 _BASE_SIZE_SHARES = 3
 
 
-def multi_scale_sizes(size: int) -> list[int]:
+def multiscale_sizes(size: int) -> list[int]:
     """`size`, and the steps of 32 pixels that are within a quarter of it."""
     reach = size // 4 // 32
     return [size + 32 * step for step in range(-reach, reach + 1)]
@@ -21,12 +21,12 @@ class Schedule:
     """
 
     def __init__(
-        self, size: int, epochs: int, stg1_epochs_perc: float = 1 / 6, multi_scale: bool = True
+        self, size: int, epochs: int, stg1_epochs_perc: float = 1 / 6, multiscale: bool = True
     ) -> None:
         if not 0 <= stg1_epochs_perc <= 1:
             raise ValueError(f"stg1_epochs_perc must be from 0 to 1, not {stg1_epochs_perc}")
         self.size = size
-        self.sizes = multi_scale_sizes(size) if multi_scale else [size]
+        self.sizes = multiscale_sizes(size) if multiscale else [size]
         self.first_light_epoch = epochs - round(epochs * stg1_epochs_perc)
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 

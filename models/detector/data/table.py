@@ -62,6 +62,7 @@ class Table:
             texts.append(np.frombuffer(text.encode(), np.uint8))
             digest.update(repr((file.checksum, entry.tags)).encode() + boxes[-1].tobytes())
         self._boxes, self._texts = _Ragged(boxes), _Ragged(texts)
+        self.most_boxes = max(map(len, boxes))
         self.digest = digest.hexdigest()[:16]
 
     def _inside(self, entry: Entry, file: Checked) -> np.ndarray:
