@@ -24,7 +24,8 @@ let
       }
     );
   # Nix cannot see the host change, so the interpreter's hash is made an input.
-  run = name: attrs: script name (attrs // { hostPython = hashFile "sha256" python; });
+  hostPython = hashFile "sha256" python;
+  run = name: attrs: script name (attrs // { inherit hostPython; });
 
   found = import (
     run "stepbench-host.nix" { } ''

@@ -1,1 +1,1 @@
-"""Dropping unused device code from static CUDA libraries. Needs the standard library alone, as Nix runs it."""
+"""Dropping unused device code from static CUDA libraries. Nix runs this on the standard library alone."""

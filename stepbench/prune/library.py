@@ -1,5 +1,6 @@
 """Reading a static library's device code, choosing what to keep, and writing the pruned copy."""
 
+import mmap
 import re
 import shutil
 import tempfile
@@ -59,6 +60,12 @@ def _check_complete(path: Path) -> None:
             offset = file.tell() + int(length) + int(length) % 2
 
 
+def _names_device_section(path: Path) -> bool:
+    """Spares cuobjdump most ordinary libraries, some of which it fails on, such as glibc's empty libdl.a."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(b"nv_fatbin") >= 0 or data.find(b"nv_relfatbin") >= 0
+
+
 def read(path: Path) -> Library:
     if not path.is_file():
         raise BadInput(f"{path}: {'is not a file' if path.exists() else 'no such file'}")
@@ -69,6 +76,8 @@ def read(path: Path) -> Library:
         raise BadInput(f"{path}: is not a static library (an ar archive)")
     if start.startswith(_ARCHIVE):
         _check_complete(path)
+        if not _names_device_section(path):
+            return Library(path, path.stat().st_size, [], has_lto=False)
     result = toolkit.run("cuobjdump", "--all-fatbin", path.absolute())
     if result.returncode and "does not contain device code" not in result.stderr:
         raise BadInput(f"{path}: cuobjdump cannot read it: {toolkit.complaint(result)}")
@@ -138,9 +147,10 @@ def report(chosen: Plan, result: Library) -> str:
     source = chosen.library
     if not chosen.keep:
         return f"{source.path} -> {result.path} (no device code, copied)"
+    change = result.size / source.size - 1
     lines = [
         f"{source.path} -> {result.path}",
         f"  before {source.size:>13,} bytes  {join(source.architectures)}",
-        f"  after  {result.size:>13,} bytes  {join(result.architectures)}  ({result.size / source.size - 1:+.0%})",
+        f"  after  {result.size:>13,} bytes  {join(result.architectures)}  ({change:+.0%})",
     ]
     return "\n".join([*lines, *(f"  {note}" for note in chosen.notes)])
