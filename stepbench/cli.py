@@ -12,7 +12,11 @@ from stepbench.errors import BadInput, Exit
 COMMANDS = {
     "run": "measure benchmarks",
     "list": "names, options and their defaults; why a benchmark cannot run here",
+    "gate": "judge HEAD (default: the working tree) against BASE",
+    "profile": "time by stage",
     "show": "print a saved result, or turn it into a page",
+    "history": "measure each commit of a range, into asv's files",
+    "site": "build the web site of the history",
     "prune": "drop unused device code from static CUDA libraries",
     "doctor": "what this machine has and lacks, and what will make its timings noisy",
 }

@@ -2,11 +2,11 @@
 
 import dataclasses
 import difflib
-import math
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -90,7 +90,7 @@ def _expected(hint: Any) -> str:
 
 
 def _parse(text: str, hint: Any, folder: Path) -> Any:
-    """Raises ValueError or KeyError where the text does not fit the type."""
+    """Raises where the text does not fit the type."""
     if (inner := _without_none(hint)) is not hint:
         named_none = typing.get_origin(inner) is Literal and text in typing.get_args(inner)
         return None if text.lower() == "none" and not named_none else _parse(text, inner, folder)
@@ -102,7 +102,9 @@ def _parse(text: str, hint: Any, folder: Path) -> Any:
         )
     if hint is bool:
         return _BOOLEANS[text.lower()]
-    if (hint is Path and not text) or (hint is float and not math.isfinite(float(text))):
+    if hint is float:
+        return float(Fraction(text))  # takes 1/6, and refuses nan and inf
+    if hint is Path and not text:
         raise ValueError(text)
     return folder / Path(text).expanduser() if hint is Path else hint(text)
 
@@ -111,7 +113,7 @@ def _checked(name: str, text: str, hint: Any, extras: _Extras, folder: Path) -> 
     expected = _expected(hint)
     try:
         value = _parse(text, hint, folder)
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, ArithmeticError):
         raise BadInput(f"-u {name}={text}: expected {expected}") from None
     for number in value if isinstance(value, tuple) else () if value is None else (value,):
         if extras.minimum is not None and number < extras.minimum:

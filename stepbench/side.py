@@ -38,6 +38,8 @@ class Side:
     seed: int = 0
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    slowdown: float = 0
+    """For calibration: the share by which every timed step is made longer."""
 
 
 class WorkerError(Exception):
@@ -77,7 +79,7 @@ class Worker:
             )
 
     def call(self, method: str, /, **arguments: object) -> Any:
-        """Run a method of `worker.session.Session`, or `"module:function"` with the session as first argument."""
+        """Run a method of `worker.session.Session`, or a `"module:function"` that takes the session."""
         self.send(method, **arguments)
         return self.receive()
 

@@ -47,9 +47,9 @@ def add_side(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=at_least(1), metavar="N", help="torch's CPU threads in each worker")
 
 
-def side(args: argparse.Namespace) -> Side:
+def side(args: argparse.Namespace, chosen: project.Project | None = None) -> Side:
     return Side(
-        project.find(args.project),
+        chosen or project.find(args.project),
         size=args.size,
         device=args.device,
         options=options.split_assignments(args.options),

@@ -54,7 +54,7 @@ def _torch(machine: dict[str, Any]) -> Iterator[Finding]:
         why = f"it was built for CUDA {found['cuda']}" if found["cuda"] else "it is a CPU build"
         yield (
             "lacks",
-            f"torch sees no GPU though driver {machine['driver']} does: {why}; check CUDA_VISIBLE_DEVICES too",
+            f"driver {machine['driver']} sees a GPU and torch none: {why}; check CUDA_VISIBLE_DEVICES too",
         )
     elif not found["cards"]:
         yield "lacks", "no CUDA GPU: benchmarks run on the CPU, at size small"

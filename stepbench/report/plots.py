@@ -26,7 +26,7 @@ def _rect(x: float, y: float, width: float, height: float, style: str) -> Markup
 
 
 def _scale(values: Sequence[float], start: float, end: float) -> tuple[Callable[[float], float], list[float]]:
-    """A map from values to pixels, and three ticks. It spans at least 4%, or a steady step would look wild."""
+    """A map from values to pixels, and three ticks. It spans 4% or more, lest a steady step look wild."""
     middle = (min(values) + max(values)) / 2
     reach = max(max(values) - middle, 0.02 * middle) or 1
     ticks = [middle - reach, middle, middle + reach]

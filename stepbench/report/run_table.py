@@ -118,6 +118,11 @@ def provenance(results: Sequence[Result], environment: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
+def show_problems(results: Sequence[Result]) -> None:
+    for level, text in problems(results):
+        terminal.say(f"{level}: {text}", {"error": "red", "warning": "yellow"}.get(level, ""))
+
+
 def show(results: Sequence[Result], environment: dict[str, Any], *, verbose: bool = False) -> None:
     terminal.say(f"\n{provenance(results, environment)}\n", "bold")
     terminal.table(*table(results))
@@ -127,8 +132,7 @@ def show(results: Sequence[Result], environment: dict[str, Any], *, verbose: boo
             terminal.say(f"{result.name}: {'; '.join(found)}", "dim")
         if verbose and result.details:
             terminal.say(f"{result.name}:\n{result.details}")
-    for level, text in problems(results):
-        terminal.say(f"{level}: {text}", {"error": "red", "warning": "yellow"}.get(level, ""))
+    show_problems(results)
     if not verbose and any(result.details for result in results):
         terminal.say("The saved record has the details; `stepbench show -v FILE` prints them.", "dim")
     for text in recommendations(results):

@@ -25,7 +25,7 @@ from stepbench.side import Side
 from stepbench.worker import outputs, suites, syncs, trace, workload
 from stepbench.worker.compiling import CompileWatch
 from stepbench.worker.imports import Checkout
-from stepbench.worker.timer import time_call
+from stepbench.worker.timer import slowed, time_call
 
 _OUTPUT_STEPS = 5
 
@@ -143,14 +143,19 @@ class Session:
     def time_steps(self, at_least: int, seconds: float = 0, at_most: int = 2000) -> list[float]:
         samples: list[float] = []
         until = time.monotonic() + seconds
+        run = slowed(self.step.run, self.device, self.side.slowdown) if self.side.slowdown else None
         with self.compiles.forbidding():
             while len(samples) < at_least or (len(samples) < at_most and time.monotonic() < until):
-                samples.append(self.advance()[0])
+                samples.append(self.advance(run)[0])
         return samples
 
-    def pin(self, core: int) -> None:
-        """Keep the calling thread on one core."""
-        os.sched_setaffinity(0, {core})
+    def take_turn(self, steps: int, core: int) -> list[float]:
+        """Time steps that start on `core`: cores differ in speed, so both sides of a pair use the same."""
+        if hasattr(os, "sched_setaffinity") and core in (allowed := os.sched_getaffinity(0)):
+            # Move there without being confined, which would slow a step that uses several cores.
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
+        return self.time_steps(steps)
 
     def summarize(self) -> dict[str, Any]:
         """What is known once the timed steps are done."""
@@ -163,7 +168,7 @@ class Session:
         }
 
     def memory(self) -> dict[str, int]:
-        """Peaks since the worker started: a CUDA graph allocates when it is captured, not when it is replayed."""
+        """Peaks since the worker started: a CUDA graph allocates at capture, and not at replay."""
         if self.device.type == "cuda":
             return {
                 "peak": torch.cuda.max_memory_allocated(self.device),
@@ -174,7 +179,7 @@ class Session:
         return {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
 
     def count_operators(self, steps: int = 1) -> dict[str, Any]:
-        """One step's counts, and each operator's least time. Call it last: the profiler slows later launches."""
+        """One step's counts and each operator's least time. Call it last: profiling slows later steps."""
         counts, times = [], []
         for _ in range(steps):
             events, _ = trace.record(self.step.run, self.device)

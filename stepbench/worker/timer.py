@@ -20,3 +20,16 @@ def time_call(run: Callable[[], object], device: torch.device) -> tuple[float, o
     returned = run()
     synchronize(device)
     return time.perf_counter() - start, returned
+
+
+def slowed(run: Callable[[], object], device: torch.device, share: float) -> Callable[[], object]:
+    """`run`, taking longer by exactly `share` of its time: a known slowdown to test a measurement with."""
+
+    def slower() -> object:
+        seconds, returned = time_call(run, device)
+        until = time.perf_counter() + share * seconds
+        while time.perf_counter() < until:
+            pass
+        return returned
+
+    return slower

@@ -1,0 +1,136 @@
+"""`stepbench gate`: judge HEAD against BASE."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from stepbench import files, record
+from stepbench.commands import _flags, _gating
+from stepbench.errors import BadInput, Exit
+from stepbench.gate import calibration, running, verdict
+from stepbench.gate.policy import Acceptance, parse_acceptance
+from stepbench.gate.record import Case, Gate
+from stepbench.report import gate_views, terminal, units
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("base", nargs="?", metavar="BASE", help="the commit to compare with")
+    add("head", nargs="?", metavar="HEAD", help="the commit to judge (default: the working tree)")
+    _gating.add_arguments(parser)
+    add(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="'NAME CHECK REASON'",
+        help="accept an intended change",
+    )
+    _flags.add_outputs(parser)
+    add("--markdown", type=Path, metavar="FILE", help="also write a summary for a pull request")
+    add("--from", dest="saved", type=Path, metavar="FILE", help="judge a saved gate again, without measuring")
+    add = parser.add_argument_group("calibration").add_argument
+    add(
+        "--calibrate",
+        action="store_true",
+        help="gate BASE (default: HEAD) against itself, with known slowdowns",
+    )
+    add("--rounds", type=_flags.at_least(1), default=5, metavar="N", help="gates of each kind (default: 5)")
+    add("--slowdowns", type=_shares, metavar="LIST", help="default: the threshold plus 1%%, 2%% and 7%%")
+
+
+def _shares(text: str) -> list[float]:
+    return sorted({_gating.share(part) for part in text.split(",")} - {0})
+
+
+def _acceptances(args: argparse.Namespace) -> list[Acceptance]:
+    return [parse_acceptance(text, "--accept") for text in args.accept]
+
+
+def _save(gate: Gate, args: argparse.Namespace) -> None:
+    files.write_json(args.json, verdict.document(gate))
+    if args.markdown:
+        files.write_text(args.markdown, gate_views.markdown(gate))
+    if args.html:
+        files.write_text(args.html, gate_views.page(gate))
+
+
+def _report(gate: Gate, args: argparse.Namespace) -> Exit:
+    _save(gate, args)
+    gate_views.show(gate)
+    terminal.say(f"Saved in {args.json}", "dim")
+    return verdict.exit_code(verdict.judge(gate))
+
+
+def _judge_again(args: argparse.Namespace) -> Exit:
+    if args.base or args.calibrate or args.names or args.options:
+        raise BadInput("--from judges what was saved: it takes limits and --accept, and no commits, -b or -u")
+    document = record.load(args.saved, "gate")
+    try:
+        gate = Gate.from_json(document)
+        verdict.judge(gate)
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise BadInput(f"{args.saved} is damaged: {error!r}") from error
+    gate.acceptances += _acceptances(args)
+    for case in gate.cases:
+        case.limits = dataclasses.replace(case.limits, **_gating.limits(args))
+    return _report(gate, args)
+
+
+def _measure(args: argparse.Namespace) -> Exit:
+    request = dataclasses.replace(_gating.request(args, args.base, args.head), acceptances=_acceptances(args))
+    with running.prepare(request) as prepared:
+        gate = prepared.gate
+        try:
+            with terminal.Progress(len(gate.cases)) as progress:
+
+                def on_pair(case: Case) -> None:
+                    progress.start(case.name)
+                    pairs, ratio = len(case.comparison.pairs), case.comparison.ratio()
+                    if verdict.needs_pairs(gate, case):
+                        progress.phase(f"{units.change(ratio or 1)} after {pairs} pair(s)")
+                    else:
+                        progress.finish(f"done after {pairs} pair(s)")
+                        files.write_json(args.json, verdict.document(gate))
+
+                running.run(prepared, on_pair)
+        except KeyboardInterrupt:
+            _report(gate, args)
+            raise
+    return _report(gate, args)
+
+
+def _calibrate(args: argparse.Namespace) -> Exit:
+    if args.head or args.html or args.markdown or args.accept:
+        raise BadInput("--calibrate takes one commit at most, and no --accept, --html or --markdown")
+    done: list[calibration.Round] = []
+    with running.prepare(_gating.request(args, args.base or "HEAD", args.base or "HEAD")) as prepared:
+        threshold = max(case.limits.threshold for case in prepared.gate.cases)
+        slowdowns = args.slowdowns or [round(threshold + margin, 6) for margin in (0.01, 0.02, 0.07)]
+        try:
+            with terminal.Progress(args.rounds * (1 + len(slowdowns))) as progress:
+                progress.start("calibration")
+                for found in calibration.rounds(prepared, slowdowns, args.rounds):
+                    if failed := next((r for r in found if r.verdict == "error"), None):
+                        raise BadInput(f"{failed.name} {failed.reason}")
+                    if not found:
+                        raise BadInput("no selected benchmark is timed, so there is nothing to calibrate")
+                    done += found
+                    entries = [dataclasses.asdict(entry) for entry in done]
+                    files.write_json(
+                        args.json, record.document("calibrate", prepared.gate.environment, entries)
+                    )
+                    progress.finish(
+                        f"{units.change(1 + found[0].slowdown)}: {', '.join(r.verdict for r in found)}"
+                    )
+        finally:
+            if done:
+                terminal.table(*calibration.table(done))
+                terminal.say("\n".join(["", *calibration.conclusions(done), f"Saved in {args.json}"]))
+    return Exit.FINE
+
+
+def main(args: argparse.Namespace) -> Exit:
+    if not (args.base or args.saved or args.calibrate):
+        raise BadInput("name the commit to compare with, as in `stepbench gate main`")
+    _flags.check_outputs(args)
+    return (_judge_again if args.saved else _calibrate if args.calibrate else _measure)(args)

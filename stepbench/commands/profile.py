@@ -1,0 +1,65 @@
+"""`stepbench profile`: time by stage."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from stepbench import catalog, environment, events, files, options, record
+from stepbench.commands import _flags
+from stepbench.errors import Exit
+from stepbench.profiling import Profile, profile
+from stepbench.report import profile_views, run_table, terminal
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    profile_sync: bool = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="+", metavar="NAME", help="a prefix of whole parts, or a glob")
+    _flags.add_side(parser)
+    _flags.add_plan(parser)
+    _flags.add_outputs(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="for traces and events (default: beside the record)"
+    )
+    parser.epilog = "-u profile_sync=False shows the naive table, without a sync at each mark."
+
+
+def _write_events(found: Profile, folder: Path) -> None:
+    if reason := events.unavailable():
+        terminal.say(f"No TensorBoard events: {reason}", "yellow")
+    else:
+        series = {f"seconds/{stage}": seconds for stage, seconds in found.stage_seconds.items()}
+        events.write_scalars(folder, {"seconds/step": found.result.seconds, **series})
+        terminal.say(f"TensorBoard events: {folder}", "dim")
+
+
+def main(args: argparse.Namespace) -> Exit:
+    template = _flags.side(args)
+    synchronise = options.resolve(_Options, "full", template.options).profile_sync
+    theirs = {key: value for key, value in template.options.items() if key != "profile_sync"}
+    _flags.check_outputs(args)
+    chosen = catalog.select(dataclasses.replace(template, options=theirs), args.names)
+    machine, profiles = environment.describe(template.project), []
+    for entry in chosen.entries:
+        folder = (args.out or args.json.with_name(f"{args.json.stem}-traces")) / entry.name
+        trace, partial = folder / "trace.json", folder / ".trace.partial"
+        files.check_writable(trace)
+        with terminal.Progress(1) as progress:
+            progress.start(entry.name)
+            found = profile(chosen.side(entry), entry, _flags.plan(args), synchronise, partial)
+        profiles.append(found)
+        files.write_json(args.json, record.document("profile", machine, [p.to_json() for p in profiles]))
+        if found.result.status == "ok":
+            profile_views.show(found, machine)
+            terminal.say(f"\nPerfetto trace: {partial.replace(trace)}", "dim")
+            _write_events(found, folder)
+    if args.html:
+        files.write_text(args.html, profile_views.page(profiles, machine))
+    results = [found.result for found in profiles]
+    run_table.show_problems(results)
+    terminal.say(f"Saved in {args.json}", "dim")
+    statuses = {result.status for result in results}
+    return Exit.ERROR if "error" in statuses or "ok" not in statuses else Exit.FINE

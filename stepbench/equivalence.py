@@ -1,0 +1,77 @@
+"""Whether two sides computed the same thing."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# A CPU repeats itself exactly, so its default only has to allow for reordered sums.
+DEFAULT_TOLERANCE = {"cpu": 1e-4, "cuda": 1e-3}
+_NEGLIGIBLE = 1e-9
+_SPREADS = 3
+
+
+@dataclass(frozen=True)
+class Difference:
+    where: str
+    base: Any
+    head: Any
+    relative: float
+    """Infinite for values that are not both numbers."""
+    allowed: float
+
+    @property
+    def changed(self) -> bool:
+        return self.relative > self.allowed
+
+    def __str__(self) -> str:
+        if math.isinf(self.relative):
+            return (
+                f"{self.where} gave {self.base!r}, now {'nothing' if self.head is None else repr(self.head)}"
+            )
+        by = f"{self.relative:.1e} apart, {self.allowed:.1e} allowed"
+        return f"{self.where} gave {self.base:.7g}, now {self.head:.7g} ({by})"
+
+
+def _leaves(value: Any, where: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{where}[{key}]")
+    elif value is not None:
+        yield where, value
+
+
+def _flat(outputs: Sequence[Any]) -> dict[str, Any]:
+    return {where: leaf for n, step in enumerate(outputs, 1) for where, leaf in _leaves(step, f"step {n}")}
+
+
+def _difference(where: str, base: list[Any], head: list[Any], tolerance: float) -> Difference | None:
+    numbers = all(isinstance(value, int | float) for value in base + head)
+    # Whole numbers are counts or checksums, for which nearness means nothing.
+    if not numbers or all(isinstance(value, int) for value in base + head):
+        if len(set(base)) > 1:
+            return None
+        other = next((value for value in head if value != base[0]), base[0])
+        return Difference(where, base[0], other, 0 if other == base[0] else math.inf, 0)
+    middle = statistics.median(base)
+    typical = sorted(head, key=lambda value: abs(value - middle))[len(head) // 2]
+    scale = max(abs(middle), abs(typical), _NEGLIGIBLE / (tolerance or 1))
+    allowed = tolerance + _SPREADS * (max(base) - min(base)) / scale
+    return Difference(where, middle, typical, abs(typical - middle) / scale, allowed)
+
+
+def differences(
+    base: Sequence[Sequence[Any]], head: Sequence[Sequence[Any]], tolerance: float
+) -> list[Difference]:
+    """Compare several runs' outputs, value by value, worst first.
+
+    How far base's own runs lie apart is allowed on top of `tolerance`. A value that head adds is no change.
+    """
+    steps = min(map(len, (*base, *head)))
+    before, after = ([_flat(outputs[:steps]) for outputs in runs] for runs in (base, head))
+    found = (
+        _difference(where, [run.get(where) for run in before], [run.get(where) for run in after], tolerance)
+        for where in before[0]
+    )
+    return sorted(filter(None, found), key=lambda d: (not d.changed, -d.relative))

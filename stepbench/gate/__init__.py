@@ -1,0 +1,1 @@
+"""Judges one commit against another; docs/gate.md has the rules."""

@@ -1,0 +1,53 @@
+"""What a gate lets through: limits, and changes that someone accepted."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stepbench import git
+from stepbench.errors import BadInput
+
+ALPHA = 0.05
+TRAILER = "Stepbench-Accept"
+ACCEPTABLE = ("time", "results", "syncs", "memory", "workload", "removal")
+
+
+@dataclass(frozen=True)
+class Limits:
+    threshold: float = 0.03
+    memory_threshold: float = 0.05
+    tolerance: float | None = None
+    """None is the device's default."""
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    pattern: str
+    checks: list[str]
+    reason: str
+    source: str
+
+
+def parse_acceptance(text: str, source: str) -> Acceptance:
+    words = text.split(maxsplit=2)
+    if len(words) < 3 or not set(words[1].split(",")) <= set(ACCEPTABLE):
+        raise BadInput(
+            f"{source}: {text!r} is not 'NAME CHECK[,CHECK] REASON' with checks among {', '.join(ACCEPTABLE)}"
+        )
+    return Acceptance(words[0], words[1].split(","), words[2], source)
+
+
+def accepted_in_commits(repository: Path, base: str, head: str) -> tuple[list[Acceptance], list[str]]:
+    """The acceptances in the messages of the commits that head adds, and remarks on malformed ones.
+
+    Any line counts, not only the last paragraph: squashing buries trailers.
+    """
+    log = git.git(repository, "log", "-z", "--no-show-signature", "--format=%h%n%B", head, f"^{base}", "--")
+    found, remarks = [], []
+    for commit, *lines in (message.splitlines() for message in log.split("\0") if message):
+        for key, _, text in (line.strip().partition(":") for line in lines):
+            if key.lower() == TRAILER.lower():
+                try:
+                    found.append(parse_acceptance(text.strip(), f"commit {commit}"))
+                except BadInput as error:
+                    remarks.append(f"an acceptance was passed over in {error}")
+    return found, remarks

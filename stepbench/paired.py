@@ -1,0 +1,235 @@
+"""The one paired comparison of two sides: pairs of fresh workers whose steps alternate."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import psutil
+
+from stepbench import conditions, sequential
+from stepbench.environment import cores
+from stepbench.measure import Plan, note_failure
+from stepbench.record import Result
+from stepbench.side import Side, Worker, WorkerError
+
+_TURN_SECONDS = 0.01  # long enough that waking a worker is no part of it
+_FEWEST_BLOCKS, _FEWEST_SECONDS, _MOST_SECONDS = 3, 1.5, 6.0
+_PROFILED_SECONDS = 0.3
+
+
+@dataclass
+class Trial:
+    """What one worker gave."""
+
+    seconds: list[float] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    sync_sites: dict[str, int] = field(default_factory=dict)
+    peak_bytes: int = 0
+
+
+@dataclass
+class Pair:
+    base: Trial
+    head: Trial
+    block: int
+    """Steps of each side in one ABBA block."""
+    wall_seconds: float = 0
+
+    def log_ratios(self) -> list[float]:
+        return sequential.block_log_ratios(self.base.seconds, self.head.seconds, self.block)
+
+
+@dataclass
+class Comparison:
+    """`base` and `head` hold each side's status, and all else that its first worker reported."""
+
+    base: Result
+    head: Result
+    pairs: list[Pair] = field(default_factory=list)
+    alternation: Literal["steps", "processes"] = "steps"
+    operator_seconds: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    @property
+    def measurable(self) -> bool:
+        """False after a failure, and for a quantity, which needs no pairs."""
+        return all(r.status == "ok" and r.value is None for r in (self.base, self.head))
+
+    def log_ratios(self) -> list[float]:
+        """One a pair, since a process has a speed of its own that its steps all share."""
+        return [statistics.median(pair.log_ratios()) for pair in self.pairs]
+
+    def total_log_ratios(self) -> list[float]:
+        """The same from total times, which are noisier but see a stall in every tenth step."""
+        return [
+            math.log(statistics.fmean(p.head.seconds) / statistics.fmean(p.base.seconds)) for p in self.pairs
+        ]
+
+    def ratio(self) -> float | None:
+        """Head's time over base's."""
+        return math.exp(statistics.fmean(self.log_ratios())) if self.pairs else None
+
+    def interval(self, alpha: float) -> tuple[float, float] | None:
+        return sequential.ratio_interval(self.log_ratios(), alpha)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"base": self.base.to_json(), "head": self.head.to_json()}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        pairs = [Pair(**p | {"base": Trial(**p["base"]), "head": Trial(**p["head"])}) for p in entry["pairs"]]
+        base, head = Result.from_json(entry["base"]), Result.from_json(entry["head"])
+        return cls(base, head, pairs, entry["alternation"], entry["operator_seconds"])
+
+
+class _Failed(Exception):
+    def __init__(self, runner: "_Runner", error: WorkerError) -> None:
+        self.runner, self.error = runner, error
+
+
+class _Runner:
+    """One side of one pair."""
+
+    def __init__(self, role: str, side: Side, result: Result, stack: ExitStack, timeout: float) -> None:
+        self.role, self.trial = role, Trial()
+        self.result = dataclasses.replace(result)
+        self.worker = stack.enter_context(Worker(side, timeout))
+
+    def receive(self) -> Any:
+        try:
+            return self.worker.receive()
+        except WorkerError as error:
+            raise _Failed(self, error) from None
+
+    def call(self, method: str, **arguments: object) -> Any:
+        self.worker.send(method, **arguments)
+        return self.receive()
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """Paused, a side's loader cannot work ahead unseen, nor its spinning threads slow the other."""
+        self.worker.group.resume()
+        yield
+        self.worker.group.pause()
+
+    @property
+    def step_seconds(self) -> float:
+        return min([self.result.first_step_seconds or 0, *self.result.warmup_seconds])
+
+
+def _ask_all(runners: Sequence[_Runner], method: str, **arguments: object) -> list[Any]:
+    for runner in runners:
+        runner.worker.send(method, **arguments)
+    return [runner.receive() for runner in runners]
+
+
+def _prepare(runners: Sequence[_Runner], plan: Plan) -> None:
+    for runner, facts in zip(runners, _ask_all(runners, "set_up"), strict=True):
+        runner.result.update(facts)
+    steps = [runner for runner in runners if runner.result.value is None]
+    for runner, facts in zip(steps, _ask_all(steps, "warm_up", steps=plan.warmup), strict=True):
+        runner.result.update(facts)
+    for runner, sites in zip(steps, _ask_all(steps, "count_syncs"), strict=True):
+        runner.result.sync_sites = runner.trial.sync_sites = sites
+        runner.trial.outputs = runner.result.outputs
+    for runner in runners:
+        runner.worker.group.pause()
+
+
+def _finish(runner: _Runner, operator_seconds: dict[str, dict[str, float]]) -> None:
+    with runner.awake():
+        runner.result.update(runner.call("summarize"))
+        runner.trial.peak_bytes = runner.result.memory["peak"]
+        if runner.role not in operator_seconds:
+            steps = min(max(int(_PROFILED_SECONDS / runner.step_seconds), 1), 5)
+            profiled = runner.call("count_operators", steps=steps)
+            runner.result.counts, operator_seconds[runner.role] = profiled["counts"], profiled["seconds"]
+
+
+def _quietest_core() -> int:
+    load = psutil.cpu_percent(0.05, percpu=True)
+    return min(reversed(cores()), key=lambda core: load[core] if core < len(load) else 100)
+
+
+def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
+    """Run ABBA blocks until the ratio is known to `precision`, within limits. Returns the block size."""
+    turn = min(math.ceil(_TURN_SECONDS / max(first.step_seconds, second.step_seconds)), 200)
+    core, start = _quietest_core(), time.monotonic()
+    while True:
+        for runner in (first, second, second, first):
+            with runner.awake():
+                runner.trial.seconds += runner.call("take_turn", steps=turn, core=core)
+        ratios = sequential.block_log_ratios(first.trial.seconds, second.trial.seconds, 2 * turn)
+        elapsed = time.monotonic() - start
+        enough = len(ratios) >= _FEWEST_BLOCKS and elapsed >= _FEWEST_SECONDS
+        if enough and (elapsed >= _MOST_SECONDS or sequential.median_error(ratios) <= precision):
+            return 2 * turn
+
+
+class Comparer:
+    """Adds pairs to a comparison. The caller decides when there are enough."""
+
+    def __init__(self, base: Side, head: Side, comparison: Comparison, plan: Plan, precision: float) -> None:
+        """`precision` is the relative error that each pair's ratio should have at most."""
+        self.comparison, self._plan, self._precision = comparison, plan, precision
+        self._sides = {"base": base, "head": head}
+
+    def _start(self, role: str, stack: ExitStack) -> _Runner:
+        return _Runner(role, self._sides[role], getattr(self.comparison, role), stack, self._plan.timeout)
+
+    def _together(self, roles: Sequence[str]) -> tuple[list[_Runner], int]:
+        with ExitStack() as stack:
+            runners = [self._start(role, stack) for role in roles]
+            # On a GPU one after the other, or each would tune its kernels on a card that the other is using.
+            for batch in [runners] if self._sides["head"].device == "cpu" else [[r] for r in runners]:
+                _prepare(batch, self._plan)
+            if any(runner.result.value is not None for runner in runners):
+                return runners, 0
+            with conditions.Watch([r.worker.group for r in runners], runners[0].result.device) as watch:
+                block = _alternate(runners[0], runners[1], self._precision)
+            for runner in runners:
+                runner.result.conditions = watch.conditions
+                _finish(runner, self.comparison.operator_seconds)
+        return runners, block
+
+    def _apart(self, roles: Sequence[str]) -> tuple[list[_Runner], int]:
+        runners: list[_Runner] = []
+        for role in roles:
+            with ExitStack() as stack:
+                runner = self._start(role, stack)
+                _prepare([runner], self._plan)
+                # The second takes as many steps as the first, so that both see the same batches.
+                steps, seconds = (len(runners[0].trial.seconds), 0.0) if runners else (6, _FEWEST_SECONDS)
+                with runner.awake(), conditions.Watch([runner.worker.group], runner.result.device) as watch:
+                    runner.trial.seconds = runner.call("time_steps", at_least=steps, seconds=seconds)
+                runner.result.conditions = watch.conditions
+                _finish(runner, self.comparison.operator_seconds)
+            runners.append(runner)
+        return runners, 1
+
+    def add_pair(self) -> None:
+        """A failure ends up in the status of the side that failed, and `measurable` turns false."""
+        comparison, start = self.comparison, time.monotonic()
+        roles = ("head", "base") if len(comparison.pairs) % 2 else ("base", "head")
+        try:
+            runners, block = (self._together if comparison.alternation == "steps" else self._apart)(roles)
+        except _Failed as failed:
+            if failed.error.kind == "memory" and comparison.alternation == "steps":
+                comparison.alternation, comparison.pairs = "processes", []
+                comparison.operator_seconds.clear()
+                return self.add_pair()
+            return note_failure(getattr(comparison, failed.runner.role), failed.error)
+        by_role = {runner.role: runner for runner in runners}
+        if not comparison.pairs:
+            comparison.base, comparison.head = by_role["base"].result, by_role["head"].result
+            comparison.base.seconds, comparison.head.seconds = [], []
+        if comparison.measurable:
+            base, head = by_role["base"].trial, by_role["head"].trial
+            comparison.pairs.append(Pair(base, head, block, time.monotonic() - start))
+            comparison.base.seconds += base.seconds
+            comparison.head.seconds += head.seconds
+        return None

@@ -1,0 +1,108 @@
+"""A gate's verdict for the terminal, a pull request and a page."""
+
+import re
+
+from stepbench.gate import checks, verdict
+from stepbench.gate.record import Gate
+from stepbench.gate.verdict import Judgement
+from stepbench.report import html, run_table, terminal, units
+
+_STYLES = {"pass": "green", "inconclusive": "yellow", "accepted": "cyan", "new": "cyan", "note": "dim"}
+
+
+def provenance(gate: Gate) -> str:
+    # A side that never ran knows no device.
+    results = [result for case in gate.cases for result in (case.comparison.head, case.comparison.base)]
+    threads = {r.threads for r in results if r.device.get("type") == "cpu"}
+    parts = [run_table.provenance(results, gate.environment | {"commit": None})]
+    parts += [f"{count} thread(s)" for count in threads]
+    return ", ".join([*parts, f"measured for {gate.seconds:.0f} s"])
+
+
+def remarks(gate: Gate, judgements: list[Judgement]) -> list[str]:
+    found = [*gate.remarks, *(f"{name} cannot run here: {reason}" for name, reason in gate.skipped.items())]
+    if any(verdict.needs_pairs(gate, case) for case in gate.cases):
+        found.append("the measuring stopped before every interval decided: a larger --budget narrows them")
+    if verdict.overall(judgements) in ("regression", "changed"):
+        found.append(
+            "to accept an intended change, add 'Stepbench-Accept: NAME CHECK REASON' to a commit message"
+        )
+    return found
+
+
+def summary(gate: Gate, judgements: list[Judgement]) -> tuple[list[str], list[list[str]]]:
+    rows = [
+        [
+            j.name,
+            j.verdict,
+            *(units.duration(side.median) for side in (case.comparison.base, case.comparison.head)),
+            units.change(j.ratio) if j.ratio else units.NONE,
+            checks.span(j.interval) if j.interval else units.NONE,
+        ]
+        for j, case in zip(judgements, gate.cases, strict=True)
+    ]
+    return ["benchmark", "verdict", "base", "head", "change", "interval"], rows
+
+
+def show(gate: Gate) -> None:
+    judgements = verdict.judge(gate)
+    terminal.say(f"\nbase  {gate.base}\nhead  {gate.head}\n{provenance(gate)}")
+    for judgement in judgements:
+        terminal.say(f"\n{judgement.name}: {judgement.verdict}", "bold")
+        for line in judgement.lines:
+            status = "" if line.status == "note" else line.status
+            terminal.say(f"  {line.check:9}{status:13}{line.text}", _STYLES.get(line.status, "red"))
+            for detail in line.details:
+                terminal.say(f"{'':24}{detail}")
+    terminal.say("")
+    if len(judgements) > 1:
+        terminal.table(*summary(gate, judgements), left=2)
+        terminal.say("")
+    for remark in remarks(gate, judgements):
+        terminal.say(f"note: {remark}", "yellow")
+    overall = verdict.overall(judgements)
+    terminal.say(f"verdict: {overall}", f"bold {_STYLES.get(overall, 'red')}")
+
+
+def _code(text: object) -> str:
+    """A code span: the one place in Markdown where links, mentions and HTML all stay text."""
+    line = " ".join(terminal.printable(str(text)).split())
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
+
+
+def markdown(gate: Gate) -> str:
+    judgements = verdict.judge(gate)
+    header, rows = summary(gate, judgements)
+    cells = [[_code(name).replace("|", "\\|"), *rest] for name, *rest in rows]
+    out = [f"## stepbench gate: {verdict.overall(judgements)}", ""]
+    out += [f"- base: {_code(gate.base)}", f"- head: {_code(gate.head)}", f"- {_code(provenance(gate))}", ""]
+    out += [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells)]
+    for judgement in judgements:
+        notable = [
+            line
+            for line in judgement.lines
+            if line.status != "pass" and not line.text.startswith("unchanged")
+        ]
+        if notable:
+            out += ["", f"### {_code(judgement.name)}: {judgement.verdict}", ""]
+            for line in judgement.lines:
+                out.append(f"- **{line.check}**, {line.status}: {_code(line.text)}")
+                out += [f"  - {_code(detail)}" for detail in line.details if detail.strip()]
+    for remark in remarks(gate, judgements):
+        out += ["", f"Note: {_code(remark)}"]
+    return "\n".join(out) + "\n"
+
+
+def page(gate: Gate) -> str:
+    judgements = verdict.judge(gate)
+    return html.render(
+        "gate.html",
+        gate.environment,
+        gate=gate,
+        overall=verdict.overall(judgements),
+        judged=zip(judgements, gate.cases, strict=True),
+        summary=summary(gate, judgements),
+        provenance=provenance(gate),
+        remarks=remarks(gate, judgements),
+    )

@@ -1,0 +1,123 @@
+"""Times a step stage by stage, at the marks that it sets."""
+
+import bisect
+import dataclasses
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from stepbench.worker import syncs, trace
+from stepbench.worker.session import Session
+from stepbench.worker.timer import synchronize
+
+UNMARKED = "(unmarked)"
+_PREFIX = "stage: "
+_HEAVIEST = 15
+
+
+class Marks:
+    """`ctx.mark` under the profiler."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.synchronise = self.annotate = False
+        self.stage = UNMARKED
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = 0.0
+        self._annotation: Any = None
+
+    def __call__(self, stage: str | None) -> None:
+        if self.synchronise:
+            synchronize(self.device)
+        now = time.perf_counter()
+        self._seconds[self.stage] += now - self._since
+        self.stage, self._since = UNMARKED if stage is None else str(stage), now
+        if self._annotation:
+            self._annotation.__exit__(None, None, None)
+            self._annotation = None
+        if self.annotate and stage is not None:
+            self._annotation = torch.profiler.record_function(_PREFIX + self.stage).__enter__()
+
+    def timed(self, session: Session) -> tuple[dict[str, float], Any]:
+        """One step's seconds by stage, and what it returned."""
+
+        def run() -> object:
+            self._seconds.clear()
+            self.stage, self._since = UNMARKED, time.perf_counter()
+            returned = session.step.run()
+            self(None)
+            return returned
+
+        _, returned = session.advance(run)
+        return dict(self._seconds), returned
+
+
+def _marks(session: Session) -> Marks:
+    assert isinstance(session.ctx.mark, Marks)
+    return session.ctx.mark
+
+
+def set_up(session: Session) -> dict[str, Any]:
+    return session.set_up(lambda ctx: dataclasses.replace(ctx, profiling=True, mark=Marks(ctx.device)))
+
+
+def time_stages(session: Session, steps: int, synchronise: bool) -> dict[str, Any]:
+    marks = _marks(session)
+    marks.synchronise = synchronise
+    with session.compiles.forbidding():
+        timed, returned = zip(*(marks.timed(session) for _ in range(steps)), strict=True)
+    marks.synchronise = False
+    names = dict.fromkeys(name for step in timed for name in step)
+    return {"seconds": {name: [step.get(name, 0) for step in timed] for name in names}, "outputs": returned}
+
+
+def count_syncs(session: Session) -> dict[str, dict[str, int]]:
+    """By stage, then by source line."""
+    marks = _marks(session)
+    found: dict[str, Counter[str]] = defaultdict(Counter)
+    marks(None)
+    with syncs.watching(session.device, session.checkout.top, lambda site: found[marks.stage].update([site])):
+        session.step.run()
+    return {stage: dict(sites) for stage, sites in found.items()}
+
+
+def _busy_seconds(events: Iterable[trace.Event]) -> float:
+    """The length of their union: streams overlap."""
+    busy, until = 0.0, 0.0
+    for event in events:
+        busy += max(0, event.end - max(event.start, until))
+        until = max(until, event.end)
+    return busy
+
+
+def trace_step(session: Session, path: str | None) -> dict[str, Any]:
+    """One step under torch's profiler, with no sync added. Work is counted in the stage that issued it."""
+    marks = _marks(session)
+
+    def run() -> None:
+        marks.annotate = True
+        marks(UNMARKED)
+        session.step.run()
+        marks(None)
+
+    synchronize(session.device)
+    events, profiler = trace.record(run, session.device)
+    if path:
+        profiler.export_chrome_trace(path)
+    stages = [event for event in events if event.kind == "annotation" and event.name.startswith(_PREFIX)]
+    starts = [stage.start for stage in stages]
+    on_gpu = session.device.type == "cuda"
+    issued = [e for e in events if e.kind == "launch"] if on_gpu else trace.outermost_operators(events)
+    work = [e for e in events if e.kind in ("kernel", "copy")] if on_gpu else issued
+    calls = Counter(event.name for event in work)
+    heaviest = list(trace.seconds_by_name(work).items())[:_HEAVIEST]
+    by_stage = Counter(stages[max(bisect.bisect(starts, e.start) - 1, 0)].name for e in issued)
+    return {
+        "counts": trace.counts(events, session.device),
+        "issued": {name.removeprefix(_PREFIX): count for name, count in by_stage.items()},
+        "gpu_busy_seconds": _busy_seconds(work) if on_gpu and work else None,
+        "heaviest": [{"name": name, "seconds": seconds, "calls": calls[name]} for name, seconds in heaviest],
+    }
