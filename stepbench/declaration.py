@@ -31,6 +31,24 @@ class Context(Generic[OptionsT]):
     """True under `stepbench profile`, which cannot see the stages inside a CUDA graph."""
     mark: Callable[[str], None] = _no_mark
     """`mark("forward")` says that the step's stage of that name starts here."""
+    rank: int = 0
+    shares: tuple[int, ...] = ()
+    """Under `stepbench ddp`, how many samples each rank takes a step. Otherwise empty."""
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """A step in the parts that `stepbench ddp` needs; see docs/ddp.md."""
+
+    module: torch.nn.Module
+    """What DistributedDataParallel wraps."""
+    accumulate: Callable[[torch.nn.Module, float], torch.Tensor]
+    """Given the wrapper and a weight, runs one micro-batch through the wrapper, calls `backward` on the
+    mean loss times the weight, and returns that product. The ranks' gradients are then summed."""
+    update: Callable[[], object]
+    """Applies the gradients and clears them."""
+    ddp_arguments: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """For DistributedDataParallel, such as `{"find_unused_parameters": True}`."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,8 @@ class Step:
     """Called after the timed steps, for figures and remarks to report beside the time."""
     close: Callable[[], None] | None = field(default=None, kw_only=True)
     """Called last, to stop helper processes and remove files."""
+    parallel: Parallel | None = field(default=None, kw_only=True)
+    """Lets the step run under `stepbench ddp`."""
 
 
 @dataclass(frozen=True)
