@@ -4,7 +4,7 @@ import os
 import shutil
 
 import stepbench
-from suites import _micropllm
+from suites import _micropllm, _micropllm_ddp
 from suites._micropllm import Options
 
 
@@ -21,10 +21,10 @@ def _no_compiler(ctx: stepbench.Context[Options]) -> str | None:
     return None
 
 
-@stepbench.benchmark(unit="tok", variants=["reference", "stock"], options=Options, unavailable=_no_compiler)
+@stepbench.benchmark(unit="tok", variants=["reference", "stock", "tuned"], options=Options, unavailable=_no_compiler)
 def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
     """One optimiser step of a small language model, from reading tokens to AdamW."""
-    batches, digest = _micropllm.data(ctx)
+    batches, digest = _micropllm_ddp.data(ctx)
     trainer = _micropllm.trainer(ctx, graphs=not ctx.profiling)
 
     def run() -> object:
@@ -38,4 +38,5 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
         flops=tokens * trainer.model.config.flops_per_token,
         precision=_micropllm.precision(ctx),
         workload={"tokens": digest},
+        parallel=_micropllm_ddp.parallel(trainer, batches),
     )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from models.micropllm.model import Config, MicroPLLM, cross_entropy
 
 LEARNING_RATE = 1e-4
+BETAS, EPS, WEIGHT_DECAY = (0.9, 0.999), 1e-8, 0.01  # torch.optim.AdamW's defaults
 MAX_GRAD_NORM = 1.0
 
 Mark = Callable[[str], None]
@@ -71,7 +72,7 @@ class Reference(Trainer):
         self, config: Config, device: torch.device, dtype: torch.dtype, mark: Mark = no_mark
     ) -> None:
         super().__init__(MicroPLLM(config, checkpointed=True).to(device), dtype, mark)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, BETAS, EPS, WEIGHT_DECAY)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         logits = self.module(inputs)
@@ -100,7 +101,7 @@ class Stock(Trainer):
         super().__init__(MicroPLLM(config).to(device), dtype, mark)
         mode = "reduce-overhead" if graphs and device.type == "cuda" else None
         self.module = torch.compile(self.model, mode=mode, fullgraph=True, dynamic=False)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, fused=True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, BETAS, EPS, WEIGHT_DECAY, fused=True)
         # A replay overwrites the graph's outputs, so accumulated gradients need storage of their own.
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter)

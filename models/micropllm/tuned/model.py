@@ -1,0 +1,81 @@
+"""MicroPLLM with the hand-written passes behind the interface of an ordinary module."""
+
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from models.micropllm.model import Config, MicroPLLM
+from models.micropllm.training import Mark, no_mark
+from models.micropllm.tuned import plain
+from models.micropllm.tuned.passes import Pass, WeightGradients
+from models.micropllm.tuned.weights import Weights
+
+SIDE_STREAMS = 8
+
+
+def kernels_lack(config: Config, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What the Triton kernels need and do not have here, or None if they can be used."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
+        return "a Hopper GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton"
+    if dtype != torch.bfloat16:
+        return "bf16"
+    if config.head_size not in (32, 48, 64, 80, 96, 128):
+        return "a head size of 32, 48, 64, 80, 96 or 128"
+    if config.width % 128 or config.mlp_width % 128 or config.context % 256:
+        return "width and mlp_width in multiples of 128, and context of 256"
+    return None
+
+
+class TunedMicroPLLM(MicroPLLM):
+    """Has MicroPLLM's state dict, and computes in `dtype` as MicroPLLM does under autocast.
+
+    Parameters and gradients are views of flat buffers, which the backward pass writes itself. So the model
+    stays on the device that it was built for, and gradients are cleared in place, never set to None.
+    """
+
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, mark: Mark = no_mark) -> None:
+        super().__init__(config)
+        self.to(device)
+        self.mark = mark
+        self.weights = Weights(self, dtype)
+        self.flat_grad = self.weights.flat_grad
+        self.kernels_lack = kernels_lack(config, device, dtype)
+        self.ops: ModuleType = plain
+        if not self.kernels_lack:
+            from models.micropllm.tuned import kernels
+
+            self.ops = kernels
+        self._gradients = WeightGradients(self.ops, device, 0 if self.kernels_lack else SIDE_STREAMS)
+        self._cast_version = -1
+
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None or inputs.shape[1] != self.config.context:
+            return super().forward(inputs, targets)
+        # Views share their buffer's count of in-place changes, so loading a state dict is noticed too.
+        if self._cast_version != self.weights.flat._version:
+            self._cast_version = self.weights.flat._version
+            for stack in self.weights.stacks:
+                self.ops.cast_weights(stack)
+        work = Pass(self.config, self.weights, self.ops, self._gradients)
+        return _Loss.apply(work, self.mark, inputs, targets, *self.parameters())
+
+
+class _Loss(torch.autograd.Function):
+    """Takes the parameters only so that autograd runs their hooks, which DistributedDataParallel needs."""
+
+    @staticmethod
+    def forward(ctx: Any, work: Pass, mark: Mark, inputs: Tensor, targets: Tensor, *_: Tensor) -> Tensor:
+        ctx.work = work
+        with torch.autocast(inputs.device.type, enabled=False):
+            return work.forward(inputs, targets, mark)
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[None, ...]:
+        with torch.autocast(d_loss.device.type, enabled=False):
+            ctx.work.backward(d_loss)
+        return (None,) * len(ctx.needs_input_grad)

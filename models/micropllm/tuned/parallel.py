@@ -1,0 +1,67 @@
+"""The tuned step's micro-batch as a module for DistributedDataParallel to wrap."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from models.micropllm.tuned.trainer import Tuned
+
+
+class MicroBatch(nn.Module):
+    """Has one parameter, the flat buffer of all weights, so the gradient travels as one bucket.
+
+    A call runs both passes, on a GPU as one CUDA graph. `backward` on the loss that it returns then has
+    nothing left to compute, and only tells the wrapper that the gradient is ready. The reduction stays
+    outside the graph, so it works over any backend, and ranks may make different numbers of calls.
+    """
+
+    def __init__(self, trainer: Tuned) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self.weights = nn.Parameter(trainer.model.weights.flat)
+        self.weights.grad = trainer.model.flat_grad
+        self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._pool: Any = None
+        self._weights_version = -1
+
+    def forward(self, tokens: Tensor, weight: float) -> Tensor:
+        """As `Trainer.accumulate`."""
+        run = self._replay if tokens.is_cuda else self._trainer.accumulate
+        return _Ready.apply(run(tokens, weight), self.weights)
+
+    def _replay(self, tokens: Tensor, weight: float) -> Tensor:
+        # Only the first micro-batch after an update casts the weights, so it has a graph of its own.
+        flat = self._trainer.model.weights.flat
+        casts = flat._version != self._weights_version
+        key = casts, tokens.shape, weight
+        if key in self._graphs:
+            graph, fixed_tokens, fixed_loss = self._graphs[key]
+            fixed_tokens.copy_(tokens)
+            graph.replay()
+            loss = fixed_loss.clone()
+        else:
+            # The real pass is also the graph's warm-up. Capturing runs nothing, so no gradient is added twice.
+            loss = self._trainer.accumulate(tokens, weight)
+            if casts:
+                increment_version(flat)
+            graph, fixed_tokens = torch.cuda.CUDAGraph(), tokens.clone()
+            # NCCL's watchdog thread goes on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                fixed_loss = self._trainer.accumulate(fixed_tokens, weight)
+            self._graphs[key], self._pool = (graph, fixed_tokens, fixed_loss), graph.pool()
+        self._weights_version = flat._version
+        return loss
+
+
+class _Ready(torch.autograd.Function):
+    """Ties a loss to a parameter, so that `backward` runs that parameter's hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, parameter: Tensor) -> Tensor:
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[None, None]:
+        return None, None
