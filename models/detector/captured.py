@@ -1,0 +1,113 @@
+"""The whole step as a CUDA graph, one for each image size and bucket, so the host launches it once."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from models.detector.config import CriterionConfig
+from models.detector.data.batch import Target
+from models.detector.denoising import DRAWS
+from models.detector.model import Detector
+from models.detector.targets import pad_targets
+from models.detector.training import Inputs, Speedups, Trainer, TrainingConfig
+
+
+class Shape(NamedTuple):
+    """What one graph is good for."""
+
+    images: tuple[int, ...]
+    dtype: torch.dtype
+    capacity: int
+
+
+def _tensors(inputs: Inputs) -> list[Tensor]:
+    return [inputs.images, *inputs.padded, inputs.noise]
+
+
+@contextmanager
+def rehearsal(trainer: Trainer) -> Iterator[None]:
+    """Steps taken inside leave no trace in the weights, the statistics, the optimiser or the average."""
+    moments = [value for state in trainer.optimiser.state.values() for value in state.values()]
+    state = [trainer.watch.first_bad, *moments]
+    for module in (trainer.model, trainer.ema):
+        state += [*module.parameters(), *module.buffers()]
+    saved, scaler = [tensor.detach().clone() for tensor in state], trainer.scaler.state_dict()
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            # Moments that were made inside must stay where a graph will look for them, and start at zero.
+            for made in trainer.optimiser.state.values():
+                torch._foreach_zero_(list(made.values()))
+            for tensor, value in zip(state, saved, strict=True):
+                tensor.copy_(value)
+        trainer.scaler.load_state_dict(scaler)
+
+
+class CapturedTrainer(Trainer):
+    """A graph reads fixed addresses: load checkpoints before the first step, and never move the model."""
+
+    def __init__(
+        self, model: Detector, criterion: CriterionConfig, config: TrainingConfig, speedups: Speedups
+    ) -> None:
+        if not (speedups.static_shapes and speedups.fused_adamw):
+            raise ValueError("a CUDA graph needs static shapes, the vectorised criterion and fused AdamW")
+        if dist.is_available() and dist.is_initialized():
+            raise ValueError("data-parallel ranks would capture at different steps: use Trainer")
+        super().__init__(model, criterion, config, speedups)
+        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs]] = {}
+        self._images: dict[object, Tensor] = {}
+        self._scalars = [torch.zeros((), device=self.device) for _ in ("learning rate", "keep", "take")]
+        self._loss = torch.zeros((), device=self.device)
+        self._stream = torch.cuda.Stream(self.device)
+        # Nothing in the pool outlives a replay, so the graphs can share it and run in any order.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, shapes: Iterable[Shape]) -> None:
+        """Get ready for these shapes now. Any other is captured in the step that first meets it."""
+        # The largest first, so that the others fit in the memory that it leaves in the pool.
+        wanted = sorted(set(shapes) - set(self.graphs), key=lambda s: (s.images, s.capacity), reverse=True)
+        blanks = {shape: self._blank(shape) for shape in wanted}
+        learning_rate, keep, take = self._scalars
+        self.optimiser.param_groups[0].update(lr=learning_rate, capturable=True)
+
+        # Compiling, choosing algorithms and making the optimiser's state cannot happen inside a capture.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream), rehearsal(self):
+            for inputs in blanks.values():
+                self._compute(inputs, keep, take)
+        for shape, inputs in blanks.items():
+            graph = torch.cuda.CUDAGraph()
+            # A loader's threads may go on using CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                self._loss.copy_(self._compute(inputs, keep, take))
+            self.graphs[shape] = graph, inputs
+
+    def _blank(self, shape: Shape) -> Inputs:
+        """The tensors that a graph will read, holding for now images of noise with a box each."""
+        key = shape.images, shape.dtype
+        if key not in self._images:
+            images = torch.empty(
+                shape.images, dtype=shape.dtype, device=self.device, memory_format=self.layout
+            )
+            self._images[key] = images.random_(2, generator=torch.Generator(self.device))
+        targets = [Target(torch.zeros(1, dtype=torch.long), torch.full((1, 4), 0.5))] * shape.images[0]
+        padded = pad_targets(targets, self.criterion, shape.capacity).to(self.device)
+        noise = torch.zeros(*padded.slot_targets.shape, DRAWS, device=self.device)
+        return Inputs(self._images[key], padded, noise, targets)
+
+    def _run(self, inputs: Inputs, learning_rate: float, keep: float, take: float) -> Tensor:
+        shape = Shape(tuple(inputs.images.shape), inputs.images.dtype, inputs.padded.labels.shape[1])
+        if shape not in self.graphs:
+            self.capture([shape])
+        graph, fixed = self.graphs[shape]
+        for destination, source in zip(_tensors(fixed), _tensors(inputs), strict=True):
+            destination.copy_(source)
+        for scalar, value in zip(self._scalars, (learning_rate, keep, take), strict=True):
+            scalar.fill_(value)
+        graph.replay()
+        return self._loss.clone()

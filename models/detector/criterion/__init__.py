@@ -1,0 +1,1 @@
+"""The training losses, twice: `reference` is written to be read, and `tuned` computes the same."""

@@ -1,0 +1,120 @@
+"""The decoder: each layer refines a distribution over every edge of the first layer's box."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from models.detector.boxes import BINS, EDGE_REACH, EDGE_SCALE, bin_offsets, move_edges
+from models.detector.config import DetectorConfig
+from models.detector.deformable import DeformableAttention, Memory
+from models.detector.layers import MLP, Fusable, SelfAttention, full_precision
+
+PEAKS = 4
+
+
+class Groups(NamedTuple):
+    """Predictions, stacked: every decoder layer in order, then `pre`, then `enc` where there is one."""
+
+    logits: Tensor  # [groups, batch, queries, classes]
+    boxes: Tensor  # [groups, batch, queries, 4]
+    edges: Tensor  # [layers, batch, queries, 4, BINS], logits
+
+
+def class_head(config: DetectorConfig) -> nn.Linear:
+    """Starts out giving every class 1%, or the background's loss would swamp the first steps."""
+    head = nn.Linear(config.width, config.classes)
+    nn.init.constant_(head.bias, -math.log(99))
+    return head
+
+
+def summarise(edges: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each edge's expected offset, and its highest probabilities followed by their mean."""
+    probabilities = edges.softmax(-1)
+    peaks = probabilities.topk(PEAKS).values
+    return (probabilities * offsets).sum(-1), torch.cat([peaks, peaks.mean(-1, keepdim=True)], -1)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.attention = SelfAttention(width, config.heads)
+        self.attention_norm = nn.LayerNorm(width)
+        self.look = DeformableAttention(config)
+        self.gate = nn.Linear(2 * width, 2 * width)
+        self.gate_norm = nn.LayerNorm(width)
+        self.mlp = MLP(width, config.feedforward, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        nn.init.zeros_(self.gate.weight)
+        nn.init.zeros_(self.gate.bias)
+
+    def forward(
+        self, x: Tensor, position: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None
+    ) -> Tensor:
+        x = self.attention_norm(x + self.attention(x, position, visible))
+        seen = self.look(x + position, boxes, memory)
+        keep, take = self.gate(torch.cat([x, seen], -1)).sigmoid().chunk(2, -1)
+        x = self.gate_norm(keep * x + take * seen)
+        return self.mlp_norm(x + self.mlp(x))
+
+
+class Head(Fusable):
+    """One layer's predictions. Sharp edges raise a query's scores, through `quality`."""
+
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        self.classify = class_head(config)
+        self.refine = MLP(config.width, config.width, config.width, 4 * BINS).starting_at_zero()
+        self.quality = MLP(4 * (PEAKS + 1), 64, 1).starting_at_zero()
+
+    def forward(self, edges: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each edge moves, and what is added to the class logits."""
+        if self.runs_fused(edges):
+            from models.detector.kernels.distribution import fused_summarise
+
+            moves, peaks = fused_summarise(edges, offsets, PEAKS)
+        else:
+            moves, peaks = summarise(edges, offsets)
+        return moves, self.quality(peaks.flatten(-2))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.position = MLP(4, 2 * width, width)
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.heads = nn.ModuleList(Head(config) for _ in range(config.layers))
+        self.first_box = MLP(width, width, width, 4).starting_at_zero()
+        # Constants, which published checkpoints and parameter counts hold as frozen parameters.
+        self.edge_reach = nn.Parameter(torch.tensor([EDGE_REACH]), requires_grad=False)
+        self.edge_scale = nn.Parameter(torch.tensor([EDGE_SCALE]), requires_grad=False)
+
+    def forward(self, x: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None) -> Groups:
+        offsets = bin_offsets(self.edge_reach, self.edge_scale)
+        all_logits: list[Tensor] = []
+        all_boxes: list[Tensor] = []
+        all_edges: list[Tensor] = []
+        for index, (layer, head) in enumerate(zip(self.layers, self.heads, strict=True)):
+            assert isinstance(head, Head)
+            previous = x.detach()
+            x = layer(x, self.position(boxes).clamp(-10, 10), boxes, memory, visible)
+            logits = full_precision(head.classify(x))
+            if index == 0:
+                pre_logits = logits
+                pre_boxes = (self.first_box(x) + boxes.logit(1e-5)).sigmoid()
+                edges = full_precision(head.refine(x)).unflatten(-1, (4, BINS))
+            else:
+                edges = edges + head.refine(x + previous).unflatten(-1, (4, BINS))
+            moves, quality = head(edges, offsets)
+            all_logits.append(logits + quality)
+            all_boxes.append(move_edges(pre_boxes.detach(), moves, self.edge_scale))
+            all_edges.append(edges)
+            boxes = all_boxes[-1].detach()
+        return Groups(
+            torch.stack([*all_logits, pre_logits]),
+            torch.stack([*all_boxes, pre_boxes]),
+            torch.stack(all_edges),
+        )

@@ -1,0 +1,154 @@
+"""An exponential moving average of a model's state: as a loop, and as a few calls with the same bits."""
+
+import copy
+import math
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The module inside any DDP and `torch.compile` wrappers."""
+    while True:
+        if isinstance(model, DistributedDataParallel | nn.DataParallel):
+            model = model.module
+        elif hasattr(model, "_orig_mod"):
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, by the names that they would have if no part were compiled."""
+    state = model.state_dict(keep_vars=True)
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items() if isinstance(value, Tensor)}
+
+
+class LoopEMA(nn.Module):
+    """`module` is the average. Floating state is averaged, and the rest, such as counters, is copied."""
+
+    def __init__(self, model: nn.Module, decay: float = 0.9999, ramp: float = 1000) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(unwrap(model)).eval().requires_grad_(False)
+        self.decay = decay
+        self.ramp = ramp
+        self.updates = 0
+
+    def update(self, model: nn.Module) -> None:
+        self.blend(model, *self.advance())
+
+    def advance(self) -> tuple[float, float]:
+        """Count an update, and return the shares that the average and the model have in it."""
+        self.updates += 1
+        decay = self.decay * (1 - math.exp(-self.updates / self.ramp))
+        return decay, 1 - decay
+
+    @torch.no_grad()
+    def blend(self, model: nn.Module, keep: float | Tensor, take: float | Tensor) -> None:
+        """The shares may be tensors on the device, so that a CUDA graph can read new ones at each replay."""
+        for average, current in self._pairs(unwrap(model)):
+            if average.is_floating_point():
+                average *= keep
+                average += take * current
+            else:
+                average.copy_(current)
+
+    def _pairs(self, model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+        averages, currents = _state(self.module), _state(model)
+        if unshared := sorted(averages.keys() ^ currents.keys()):
+            owner = "the average" if unshared[0] in averages else "the model"
+            raise ValueError(f"the model and its average have different keys: only {owner} has {unshared[0]}")
+        for key, average in averages.items():
+            if average.shape != currents[key].shape:
+                shapes = (
+                    f"{tuple(currents[key].shape)} in the model and {tuple(average.shape)} in its average"
+                )
+                raise ValueError(f"{key} is {shapes}")
+        # Tied weights have several keys, and must move once.
+        return list({id(average): (average, currents[key]) for key, average in averages.items()}.values())
+
+    def get_extra_state(self) -> int:
+        return self.updates
+
+    def set_extra_state(self, state: int) -> None:
+        self.updates = state
+
+
+class _Pack:
+    """Floating tensors of one kind, with their averages moved into a single buffer."""
+
+    def __init__(self, averages: list[Tensor], currents: list[Tensor]) -> None:
+        # Foreach calls are fast only on aligned tensors with equal strides.
+        sizes = [-(-average.numel() // 8) * 8 for average in averages]
+        strides = [torch.empty_like(current, device="meta").stride() for current in currents]
+
+        def views(flat: Tensor) -> list[Tensor]:
+            parts = zip(flat.split(sizes), currents, strides, strict=True)
+            return [part.as_strided(current.shape, stride) for part, current, stride in parts]
+
+        self.flat = averages[0].new_zeros(sum(sizes))
+        for average, home in zip(averages, views(self.flat), strict=True):
+            average.data = home.copy_(average)
+        self.scratch = torch.zeros_like(self.flat, dtype=currents[0].dtype)
+        self.scratch_views = views(self.scratch)
+        self.currents = currents
+
+    def blend(self, keep: float | Tensor, take: float | Tensor) -> None:
+        torch._foreach_copy_(self.scratch_views, self.currents)
+        # Multiplying and adding in one call, with `alpha` or `lerp`, rounds differently from the loop.
+        self.flat.mul_(keep).add_(self.scratch.mul_(take))
+
+
+class _Plan:
+    """The tensor lists for one model, and what it takes to notice that they are out of date."""
+
+    def __init__(self, pairs: Iterable[tuple[Tensor, Tensor]], average: nn.Module, model: nn.Module) -> None:
+        kinds: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+        for mean, current in pairs:
+            means, currents = kinds.setdefault((mean.dtype, current.dtype, mean.device), ([], []))
+            means.append(mean)
+            currents.append(current)
+        self.packs = [_Pack(*lists) for lists in kinds.values() if lists[0][0].is_floating_point()]
+        self.copied = [lists for lists in kinds.values() if not lists[0][0].is_floating_point()]
+
+        self.roots = average, model
+        modules = [module for root in self.roots for module in root.modules()]
+        self.tables: list[dict[str, Any]] = [
+            t for m in modules for t in (m._parameters, m._buffers, m._modules)
+        ]
+        # Holding the members keeps their ids from being reused.
+        self.members = list(chain.from_iterable(map(dict.values, self.tables)))
+        self.tensors = [tensor for lists in kinds.values() for side in lists for tensor in side]
+        self.signature = self._signature()
+
+    def _signature(self) -> tuple[list[int], list[int]]:
+        """`.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both."""
+        members = chain.from_iterable(map(dict.values, filter(None, self.tables)))
+        return list(map(id, members)), list(map(Tensor.data_ptr, self.tensors))
+
+    def fits(self, average: nn.Module, model: nn.Module) -> bool:
+        return self.roots == (average, model) and self.signature == self._signature()
+
+
+class ForeachEMA(LoopEMA):
+    """Bit for bit the same average as `LoopEMA`, without a pass through Python for each tensor."""
+
+    _plan: _Plan | None = None
+
+    @torch.no_grad()
+    def blend(self, model: nn.Module, keep: float | Tensor, take: float | Tensor) -> None:
+        model = unwrap(model)
+        if self._plan is None or not self._plan.fits(self.module, model):
+            self._plan = _Plan(self._pairs(model), self.module, model)
+        for pack in self._plan.packs:
+            pack.blend(keep, take)
+        for averages, currents in self._plan.copied:
+            torch._foreach_copy_(averages, currents)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle leaves out the plan, which would drag the trained model along."""
+        return {**super().__getstate__(), "_plan": None}

@@ -1,0 +1,121 @@
+"""The whole detector: backbone, encoder, the choice of queries, decoder."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from models.detector.backbone import Backbone
+from models.detector.config import STRIDE, DetectorConfig
+from models.detector.decoder import Decoder, Groups, class_head
+from models.detector.deformable import Memory
+from models.detector.denoising import NoisedQueries, visibility
+from models.detector.encoder import Encoder
+from models.detector.layers import MLP, Fusable, full_precision
+
+
+class Predictions(NamedTuple):
+    ordinary: Groups
+    denoising: Groups
+    """Has no `enc` group, and no queries if the model was given none."""
+
+    def final(self) -> tuple[Tensor, Tensor]:
+        """The last layer's logits and boxes: the detections."""
+        last = len(self.ordinary.edges) - 1
+        return self.ordinary.logits[last], self.ordinary.boxes[last]
+
+
+def check_image_size(config: DetectorConfig, height: int, width: int) -> None:
+    if height % STRIDE or width % STRIDE:
+        raise ValueError(f"images of {width} x {height}: both sides must be multiples of {STRIDE}")
+    places = sum((height // stride) * (width // stride) for stride in (8, 16, 32))
+    if places < config.queries:
+        raise ValueError(f"images of {width} x {height} have {places} places for {config.queries} queries")
+
+
+@functools.cache
+def _anchors(shapes: tuple[tuple[int, int], ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[pixels, 4]: the logits of a box on every pixel, infinite for those at the image's very edge."""
+    levels = []
+    for level, (rows, columns) in enumerate(shapes):
+        y, x = ((torch.arange(count, dtype=dtype) + 0.5) / count for count in (rows, columns))
+        centres = torch.cartesian_prod(y, x).flip(1)
+        levels.append(torch.cat([centres, torch.full_like(centres, 0.05 * 2**level)], 1))
+    boxes = torch.cat(levels)
+    inside = ((boxes > 0.01) & (boxes < 0.99)).all(1, keepdim=True)
+    return boxes.logit().where(inside, torch.inf).to(device)
+
+
+class Proposals(nn.Module):
+    """Makes queries of the pixels that score highest."""
+
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        self.queries = config.queries
+        self.embed = nn.Sequential(nn.Linear(config.width, config.width), nn.LayerNorm(config.width))
+        self.classify = class_head(config)
+        self.box = MLP(config.width, config.width, config.width, 4).starting_at_zero()
+
+    def forward(self, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+        """Each query's content, logits and box."""
+        tokens = memory.tokens
+        anchors = _anchors(
+            tuple(memory.shapes), tokens.device, torch.promote_types(tokens.dtype, torch.float32)
+        )
+        usable = anchors[:, :1].isfinite()
+        # Only the chosen pixels get a gradient, so they are embedded again and the rest is let go. This
+        # avoids `no_grad`, under which autocast would cache casts of the weights that have no gradient.
+        scores = self.classify(self.embed(tokens.detach() * usable)).detach().amax(-1)
+        chosen = scores.topk(self.queries).indices
+        content = self.embed(
+            tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2])) * usable[chosen]
+        )
+        return (
+            content,
+            full_precision(self.classify(content)),
+            (self.box(content) + anchors[chosen]).sigmoid(),
+        )
+
+
+class Detector(nn.Module):
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = Backbone(config)
+        self.encoder = Encoder(config)
+        self.proposals = Proposals(config)
+        self.label_embedding = nn.Embedding(config.classes + 1, config.width, padding_idx=config.classes)
+        self.decoder = Decoder(config)
+
+    def fuse(self, fused: bool = True) -> "Detector":
+        """Use the Triton kernels where they can run. Those for feature maps also need channels-last."""
+        for module in self.modules():
+            if isinstance(module, Fusable):
+                module.fused = fused
+        return self
+
+    def forward(self, images: Tensor, noised: NoisedQueries | None = None) -> Predictions:
+        """`images` is [batch, 3, height, width], in [0, 1]."""
+        check_image_size(self.config, *images.shape[2:])
+        maps = self.encoder(self.backbone(images))
+        tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], 1)
+        memory = Memory(tokens, *maps[0].shape[2:])
+        content, proposed_logits, proposed_boxes = self.proposals(memory)
+
+        x, boxes, visible = content.detach(), proposed_boxes.detach(), None
+        if noised is not None:
+            x = torch.cat([self.label_embedding(noised.labels), x], 1)
+            boxes = torch.cat([noised.boxes, boxes], 1)
+            visible = visibility(noised.groups, self.config.queries)
+        decoded = self.decoder(x, boxes, memory, visible)
+
+        sizes = [x.shape[1] - self.config.queries, self.config.queries]
+        denoising, ordinary = zip(*(part.split(sizes, 2) for part in decoded), strict=True)
+        logits, boxes, edges = ordinary
+        return Predictions(
+            Groups(
+                torch.cat([logits, proposed_logits[None]]), torch.cat([boxes, proposed_boxes[None]]), edges
+            ),
+            Groups(*denoising),
+        )

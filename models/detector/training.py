@@ -1,0 +1,168 @@
+"""The training step: forward, criterion, backward, clipping, AdamW with warm-up, and the EMA."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from models.detector.casting import CastOnce
+from models.detector.config import CriterionConfig
+from models.detector.criterion import reference, terms, tuned
+from models.detector.data.batch import Batch, Target
+from models.detector.denoising import DRAWS, add_noise
+from models.detector.divergence import DivergenceWatch
+from models.detector.ema import ForeachEMA, LoopEMA
+from models.detector.model import Detector
+from models.detector.targets import PaddedTargets, bucket, pad_targets, send
+
+Precision = Literal["bf16", "fp16", "fp32"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    learning_rate: float = 2e-4
+    warmup_steps: int = 500
+    weight_decay: float = 1e-4
+    max_gradient_norm: float = 0.1
+    precision: Precision = "bf16"
+    debug_nan: bool = False
+    """Check the boxes too, and wait for the answer at every step."""
+    seed: int = 0
+    """Of the denoising queries' noise."""
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Ways to do the same step faster. With none it is the reference."""
+
+    channels_last: bool = False
+    fused_kernels: bool = False
+    """The model's Triton kernels, and one cast for all weights."""
+    vectorised_criterion: bool = False
+    fused_adamw: bool = False
+    foreach_ema: bool = False
+    static_shapes: bool = False
+    """Pad boxes and denoising queries to a bucket's size. Needs the vectorised criterion."""
+
+
+class Inputs(NamedTuple):
+    """All that one step reads, on the device but for `targets`."""
+
+    images: Tensor
+    padded: PaddedTargets
+    noise: Tensor
+    targets: list[Target]
+
+
+def as_fractions(images: Tensor) -> Tensor:
+    return images / 255 if images.dtype == torch.uint8 else images
+
+
+class Trainer:
+    """`model` holds the weights and `module` is what gets called: wrap that for data-parallel training."""
+
+    def __init__(
+        self,
+        model: Detector,
+        criterion: CriterionConfig,
+        config: TrainingConfig,
+        speedups: Speedups,
+        mark: Callable[[str], None] = lambda stage: None,
+    ) -> None:
+        if speedups.static_shapes and not speedups.vectorised_criterion:
+            raise ValueError("static shapes need the vectorised criterion")
+        if criterion.classes != model.config.classes:
+            raise ValueError(
+                f"the model has {model.config.classes} classes and the criterion {criterion.classes}"
+            )
+        self.criterion, self.config, self.speedups, self.mark = criterion, config, speedups, mark
+        self.device = next(model.parameters()).device
+        self.layout = torch.channels_last if speedups.channels_last else torch.contiguous_format
+        self.model = model.fuse(speedups.fused_kernels).train()
+        model.to(memory_format=self.layout)  # type: ignore[call-overload]
+        self.module: nn.Module = CastOnce(model) if speedups.fused_kernels else model
+        self.ema = ForeachEMA(model) if speedups.foreach_ema else LoopEMA(model)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimiser = torch.optim.AdamW(
+            self.parameters,
+            config.learning_rate,
+            weight_decay=config.weight_decay,
+            fused=speedups.fused_adamw or None,
+        )
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "fp16")
+        self.generator = torch.Generator(self.device).manual_seed(config.seed)
+        self.watch = DivergenceWatch(self.device)
+        self.steps = 0
+
+    def step(self, batch: Batch) -> Tensor:
+        """Train on one batch and return its loss. Raises `Diverged`, on a GPU possibly a step or two late."""
+        self.mark("transfer")
+        inputs = self.transfer(batch)
+        self.steps += 1
+        self.watch.step.fill_(self.steps)
+        learning_rate = self.config.learning_rate * min(1, self.steps / max(1, self.config.warmup_steps))
+        loss = self._run(inputs, learning_rate, *self.ema.advance())
+        self.watch.check(wait=self.config.debug_nan)
+        return loss
+
+    def finish(self) -> None:
+        """Wait for the last step, and raise `Diverged` if any step was not finite."""
+        self.watch.check(wait=True)
+
+    def skipped_steps(self) -> int:
+        """How many updates fp16's scaler has left out."""
+        return self.steps - int(self.optimiser.state.get(self.parameters[0], {}).get("step", 0))
+
+    def transfer(self, batch: Batch) -> Inputs:
+        most = max(target.labels.shape[0] for target in batch.targets)
+        padded = pad_targets(
+            batch.targets, self.criterion, bucket(most) if self.speedups.static_shapes else None
+        )
+        # Padding draws no noise, so every variant sees the same.
+        used = int((padded.slot_groups.numpy() >= 0).sum())
+        noise = torch.rand(len(batch.targets), used, DRAWS, device=self.device, generator=self.generator)
+        noise = nn.functional.pad(noise, (0, 0, 0, len(padded.slot_groups) - used))
+        return Inputs(send(batch.images, self.device), padded.to(self.device), noise, batch.targets)
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        self.mark("forward")
+        images = as_fractions(inputs.images.contiguous(memory_format=self.layout))
+        noised = add_noise(inputs.padded, inputs.noise, self.criterion.classes)
+        precision = self.config.precision
+        with torch.autocast(self.device.type, DTYPES[precision], enabled=precision != "fp32"):
+            predictions = self.module(images, noised)
+
+        self.mark("criterion")
+        if self.config.debug_nan:
+            for boxes in (inputs.padded.boxes, predictions.ordinary.boxes, predictions.denoising.boxes):
+                self.watch.note_boxes(boxes)
+        if self.speedups.vectorised_criterion:
+            loss = terms.total(tuned.criterion(predictions, inputs.padded, self.criterion))
+        else:
+            loss = terms.total(reference.criterion(predictions, inputs.targets, self.criterion))
+        self.watch.note_loss(loss)
+        return loss
+
+    def _run(self, inputs: Inputs, learning_rate: float, keep: float, take: float) -> Tensor:
+        self.optimiser.param_groups[0]["lr"] = learning_rate
+        return self._compute(inputs, keep, take)
+
+    def _compute(self, inputs: Inputs, keep: float | Tensor, take: float | Tensor) -> Tensor:
+        """All of the step's work on the device."""
+        loss = self.loss(inputs)
+        self.mark("backward")
+        self.scaler.scale(loss).backward()
+
+        self.mark("optimiser")
+        self.scaler.unscale_(self.optimiser)
+        nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+
+        self.mark("EMA")
+        self.ema.blend(self.model, keep, take)
+        return loss.detach()

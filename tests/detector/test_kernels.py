@@ -1,0 +1,170 @@
+"""Each Triton kernel against the plain PyTorch that it replaces, run in float64.
+
+Without a GPU the kernels run under Triton's interpreter, which must be on before Triton is imported:
+`test_in_the_interpreter` starts this file again in a process that has it on.
+"""
+
+import copy
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linear_sum_assignment
+
+from models.detector.backbone import Stem
+from models.detector.boxes import BINS
+from models.detector.decoder import PEAKS, summarise
+from models.detector.deformable import Memory, sample
+from models.detector.layers import ConvNorm
+
+pytest.importorskip("triton")
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+kernel = (lambda test: test) if INTERPRETED else pytest.mark.gpu
+TOLERANCES = {torch.float32: 2e-5} | ({} if INTERPRETED else {torch.bfloat16: 5e-3})
+dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="this is that process")
+def test_in_the_interpreter(request):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__],
+        env=environment | {"TRITON_INTERPRET": "1"},
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and " passed, 1 skipped" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.fixture(autouse=True)
+def exact_and_seeded():
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def assert_near(found, wanted, tolerance):
+    for index, (value, want) in enumerate(zip(found, wanted, strict=True)):
+        assert value.shape == want.shape
+        assert (value.double() - want).norm() <= tolerance * want.double().norm(), index
+
+
+def compare(fused, plain, inputs, tolerance, parameters=((), ())):
+    """Outputs, and the gradients of inputs and parameters. Each function returns a tuple."""
+    results, incoming = [], None
+    for function, extra, exact in zip((fused, plain), parameters, (False, True), strict=True):
+        leaves = [(x.double() if exact else x).detach().requires_grad_() for x in inputs]
+        outputs = function(*leaves)
+        incoming = incoming or [torch.randn_like(output) for output in outputs]
+        gradients = [gradient.to(output.dtype) for gradient, output in zip(incoming, outputs, strict=True)]
+        results.append([*outputs, *torch.autograd.grad(outputs, [*leaves, *extra], gradients)])
+    assert_near(*results, tolerance)
+
+
+def feature_map(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype, memory_format=torch.channels_last)
+
+
+@kernel
+@dtypes
+@pytest.mark.parametrize(
+    ("activation", "channels", "mean"),
+    [("scaled_relu", 8, 1), ("scaled_relu", 96, 0), ("silu", 128, 1), ("none", 64, 30)],
+)
+def test_batch_norm(activation, channels, mean, dtype, monkeypatch):
+    from models.detector.kernels import batch_norm
+
+    if INTERPRETED:
+        monkeypatch.setattr(batch_norm, "PARTS", 2)  # so that a small map takes a program several tiles
+    fused = ConvNorm(channels, channels, 1, activation).to(DEVICE)
+    for parameter in fused.parameters():
+        parameter.data += torch.randn_like(parameter) / 3
+    plain = copy.deepcopy(fused).double()
+    fused.fused = True
+    x = feature_map(*((2, channels, 9, 11) if INTERPRETED else (5, channels, 61, 97)), dtype=dtype) + mean
+
+    def joined(layer):
+        # `cat` hands back a slice of its gradient, as it does in the model.
+        return lambda x: (torch.cat([layer.normalise(x), x.detach()], 1),)
+
+    parameters = [
+        [p for name, p in layer.named_parameters() if name != "conv.weight"] for layer in (fused, plain)
+    ]
+    compare(joined(fused), joined(plain), [x], TOLERANCES[dtype], parameters)
+    assert_near(fused.buffers(), plain.buffers(), 1e-5)
+    assert "NormAndActivate" in fused.normalise(x.requires_grad_()).grad_fn.name()
+
+
+@kernel
+@dtypes
+def test_pooling_with_ties_and_negative_edges(dtype):
+    from models.detector.kernels.pooling import pool_and_join
+
+    x, branch = (feature_map(2, 16, 7, 9, dtype=dtype).round() for _ in range(2))
+    compare(
+        lambda x, branch: (pool_and_join(x, branch),),
+        lambda x, branch: (torch.cat([F.max_pool2d(F.pad(x, (0, 1, 0, 1)), 2, 1), branch], 1),),
+        [x, branch],
+        TOLERANCES[dtype],
+    )
+
+
+@kernel
+def test_the_fused_stem():
+    fused = Stem(16).to(DEVICE, memory_format=torch.channels_last)
+    plain = copy.deepcopy(fused).double()
+    fused.fused = True
+    weights = [[stem.narrow.conv.weight, stem.widen.conv.weight] for stem in (fused, plain)]
+    images = feature_map(2, 3, 16, 24, dtype=torch.float32)
+    compare(lambda x: (fused(x),), lambda x: (plain(x),), [images], 1e-4, weights)
+
+
+@kernel
+@dtypes
+def test_deformable_attention(dtype):
+    from models.detector.kernels.deformable import fused_sample
+
+    heads, size, points = (2, 12, (1, 3, 2)) if INTERPRETED else (8, 32, (3, 6, 3))
+    tokens = torch.randn(2, 8 * 12 + 4 * 6 + 2 * 3, heads * size, device=DEVICE).to(dtype)
+    # Offsets this large put many places beyond the maps' edges.
+    plan = (3 * torch.randn(2, 11, heads, sum(points), 3, device=DEVICE)).to(dtype)
+    boxes = torch.rand(2, 11, 4, device=DEVICE)
+    compare(
+        lambda tokens, plan: (fused_sample(Memory(tokens, 8, 12), plan, boxes, points),),
+        lambda tokens, plan: (sample(Memory(tokens, 8, 12), plan, boxes.double(), points),),
+        [tokens, plan],
+        TOLERANCES[dtype],
+    )
+
+
+@kernel
+def test_edge_summaries():
+    from models.detector.kernels.distribution import fused_summarise
+
+    edges, offsets = 3 * torch.randn(2, 5, 4, BINS, device=DEVICE), torch.randn(BINS, device=DEVICE)
+    compare(
+        lambda x: fused_summarise(x, offsets, PEAKS), lambda x: summarise(x, offsets.double()), [edges], 2e-5
+    )
+
+
+@kernel
+@pytest.mark.parametrize("levels", [1, 3, 1 << 20], ids=["all equal", "many ties", "no ties"])
+def test_assignments_are_scipys(levels):
+    from models.detector.kernels.assignment import solve
+
+    groups, capacity, queries = (1, 11, 7) if INTERPRETED else (3, 400, 300)
+    counts = torch.tensor([0, 1, queries // 2, queries - 1, queries, queries + 1, capacity])
+    cost = torch.randint(levels, (groups, len(counts), capacity, queries)) / 10 - 5
+    found = solve(cost.to(DEVICE), counts.to(DEVICE)).cpu().numpy()
+    for group, image in np.ndindex(found.shape[:2]):
+        rows, columns = linear_sum_assignment(cost[group, image, : counts[image]])
+        wanted = np.full(queries, -1)
+        wanted[columns] = rows
+        assert found[group, image].tolist() == wanted.tolist()
