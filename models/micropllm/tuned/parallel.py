@@ -42,7 +42,7 @@ class MicroBatch(nn.Module):
             graph.replay()
             loss = fixed_loss.clone()
         else:
-            # The real pass is also the graph's warm-up. Capturing runs nothing, so no gradient is added twice.
+            # The real pass is also the graph's warm-up. Capturing runs nothing, so nothing is added twice.
             loss = self._trainer.accumulate(tokens, weight)
             if casts:
                 increment_version(flat)

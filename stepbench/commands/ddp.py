@@ -1,0 +1,169 @@
+"""`stepbench ddp`: measure one benchmark under DistributedDataParallel."""
+
+import argparse
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stepbench import catalog, environment, files, record
+from stepbench.commands import _flags
+from stepbench.ddp import launch, view
+from stepbench.ddp.job import Job, Plan, check_lists, choose_cards, options_of
+from stepbench.ddp.result import ParallelResult
+from stepbench.errors import BadInput, Exit
+from stepbench.report import terminal
+
+_TOKEN_BUDGET = 2.8e9
+_CPU_RANKS = 2
+
+
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [parse(part) for part in text.split(",")]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, whole, seconds = parser.add_argument, _flags.at_least(1), _flags.at_least(1, float)
+    positive = _flags.at_least(0.001, float)
+    add(
+        "name",
+        metavar="NAME",
+        help="one benchmark; its micro_batch, batch_size and accum take a value a rank",
+    )
+    add("--nproc", type=whole, metavar="N", help=f"ranks (default: one a card, or {_CPU_RANKS} on a CPU)")
+    add("--gpu", type=_list_of(_flags.at_least(0)), metavar="LIST", help="each rank's card, such as 0,2,3")
+    add("--backend", choices=("nccl", "gloo"), help="default: nccl where each rank has a card of its own")
+    add("--balance", choices=("auto", "equal"), help="split the global batch by measured speed, or equally")
+    add("--global-batch", type=whole, metavar="N", help="sequences or images a step, for --balance to split")
+    add("--simulate-speeds", type=_list_of(positive), metavar="LIST", help="slow the ranks to these ratios")
+    add("--steps", type=whole, default=Plan.steps, metavar="N", help="timed steps (default: %(default)s)")
+    add(
+        "--warmup",
+        type=whole,
+        default=Plan.warmup,
+        metavar="N",
+        help="untimed steps after the first (default: %(default)s)",
+    )
+    add("--budget", type=positive, metavar="N", help="items to give the hours for (default: 2.8e9 tokens)")
+    add(
+        "--bandwidth",
+        type=positive,
+        default=10,
+        metavar="GB/S",
+        help="for the projection (default: %(default)s)",
+    )
+    add(
+        "--timeout",
+        type=seconds,
+        default=Job.timeout,
+        metavar="SECONDS",
+        help="the longest that a step may take (default: %(default)s)",
+    )
+    add(
+        "--setup-timeout",
+        type=seconds,
+        default=Job.setup_timeout,
+        metavar="SECONDS",
+        help="the same for a set-up or a first step (default: %(default)s)",
+    )
+    _flags.add_side(parser)
+    _flags.add_outputs(parser)
+    add("-v", "--verbose", action="store_true", help="show a failed rank's traceback or last output")
+
+
+def _devices(args: argparse.Namespace, device: str, ranks: int | None) -> list[str]:
+    if device == "cpu" and args.device and args.gpu:
+        raise BadInput("--gpu and --device cpu contradict each other")
+    if device == "cpu" and not args.gpu:
+        if args.backend == "nccl":
+            raise BadInput("--backend nccl needs GPUs")
+        return [device] * (ranks or _CPU_RANKS)
+    if ":" in device:
+        if args.gpu or (ranks or 1) > 1:
+            raise BadInput(f"--device {device} names one card: choose the ranks' cards with --gpu alone")
+        return [device]
+    import torch  # counting the cards does not initialise CUDA
+
+    cards = torch.cuda.device_count()
+    return choose_cards(ranks or len(args.gpu or range(cards)), args.gpu, cards)
+
+
+def _prepare(args: argparse.Namespace, ranks: int | None, world: int | None) -> tuple[Job, ParallelResult]:
+    """`ranks` are those of this node and `world` those of all nodes, as far as they are settled."""
+    plan = Plan(
+        steps=args.steps,
+        warmup=args.warmup,
+        backend=args.backend,
+        balance=args.balance,
+        global_batch=args.global_batch,
+        simulated_speeds=args.simulate_speeds,
+    )
+    template = _flags.side(args)
+    if world:
+        check_lists(template.options, plan, world)
+    chosen = catalog.select(
+        dataclasses.replace(template, options=options_of(template.options, 0)), [args.name]
+    )
+    entry = chosen.only()
+    devices = _devices(args, chosen.template.device or "cpu", ranks)
+    check_lists(template.options, plan, world or len(devices))
+    threads = args.threads
+    if threads is None and "OMP_NUM_THREADS" not in os.environ:
+        threads = max(1, len(environment.cores()) // len(devices))
+    side = dataclasses.replace(chosen.side(entry), options=template.options, threads=threads)
+    job = Job(side=side, devices=devices, plan=plan, timeout=args.timeout, setup_timeout=args.setup_timeout)
+    return job, ParallelResult(
+        entry.name,
+        variant=entry.variant,
+        size=side.size,
+        unit=entry.unit,
+        balance=plan.balance,
+        simulated_speeds=plan.simulated_speeds,
+        budget=args.budget or (_TOKEN_BUDGET if entry.unit in ("tok", "token", "tokens") else None),
+        bandwidth=args.bandwidth * 1e9,
+    )
+
+
+def _report(args: argparse.Namespace, job: Job, result: ParallelResult, *, save: bool = True) -> None:
+    machine = environment.describe(job.side.project)
+    if save:
+        files.write_json(args.json, record.document("ddp", machine, [result.to_json()], seed=args.seed))
+        if args.html:
+            files.write_text(args.html, view.page(result, machine))
+    view.show(result, machine, verbose=args.verbose)
+    if save:
+        terminal.say(f"Saved in {args.json}", "dim")
+
+
+def _as_rank(args: argparse.Namespace) -> ParallelResult:
+    """Under the user's own torchrun. Each node prints the report, and one rank saves it."""
+    launch.die_with_parent()
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    rank, local_rank, world, ranks = (int(os.environ[name]) for name in names)
+    if args.nproc not in (None, ranks):
+        raise BadInput(f"--nproc {args.nproc}: torchrun has started {ranks} rank(s) on this node")
+    args.json = args.json or record.default_path(args.command)
+    if rank == 0:
+        _flags.check_outputs(args)
+    job, result = _prepare(args, ranks, world)
+    from stepbench.ddp.supervisor import supervise  # imports torch
+
+    fields, left = supervise(
+        job, lambda phase: None if local_rank else print(f"{result.name}: {phase}", file=sys.stderr)
+    )
+    result.update(fields)
+    if rank == next((other for other in left if other >= rank - local_rank), None):
+        _report(args, job, result, save=rank == left[0])
+    return result
+
+
+def main(args: argparse.Namespace) -> Exit:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        result = _as_rank(args)
+    else:
+        _flags.check_outputs(args)
+        job, result = _prepare(args, args.nproc, args.nproc)
+        result.update(launch.launch(job))
+        _report(args, job, result)
+    return Exit.FINE if result.status == "ok" else Exit.ERROR

@@ -1,0 +1,86 @@
+"""Splits a global batch between ranks. Every rank computes the same split from the same measurements."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stepbench.errors import BadInput
+
+
+class Share(NamedTuple):
+    micro_batch: int
+    accum: int
+
+    @property
+    def samples(self) -> int:
+        return self.micro_batch * self.accum
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One rank's seconds a micro-batch at rising sizes, of which the last is the largest that it may use."""
+
+    sizes: list[int]
+    seconds: list[float]
+    update_seconds: float
+
+    def ways(self, most: int, accumulates: bool) -> dict[int, tuple[float, Share]]:
+        """The quickest way to take each number of samples up to `most`, and its seconds."""
+        found: dict[int, tuple[float, Share]] = {}
+        for size in range(min(self.sizes[-1], most), 0, -1):
+            # Below the smallest size measured this gives that size's time, which errs on the slow side.
+            each = float(np.interp(size, self.sizes, self.seconds))
+            for accum in range(1, most // size + 1 if accumulates else 2):
+                seconds = accum * each + self.update_seconds
+                if size * accum not in found or seconds < found[size * accum][0]:
+                    found[size * accum] = seconds, Share(size, accum)
+        return found
+
+
+def equal(total: int, largest: Sequence[int], accumulates: bool) -> list[Share]:
+    """Shares that differ by one sample at most, each in the largest micro-batches that divide it."""
+    shares = []
+    for rank, limit in enumerate(largest):
+        samples = total // len(largest) + (rank < total % len(largest))
+        size = max(n for n in range(1, limit + 1) if samples % n == 0) if accumulates else samples
+        shares.append(Share(size, samples // size))
+    return shares
+
+
+def _totals(choices: Sequence[Sequence[int]]) -> list[int]:
+    """For the first 0, 1, 2... ranks, the numbers of samples that they can take together, as set bits."""
+    reached = [1]
+    for counts in choices:
+        bits = 0
+        for count in counts:
+            bits |= reached[-1] << count
+        reached.append(bits)
+    return reached
+
+
+def fastest(total: int, speeds: Sequence[Speed], accumulates: bool) -> list[Share]:
+    """The shares of exactly `total` samples with which the last rank finishes soonest."""
+    ways = [speed.ways(total - len(speeds) + 1, accumulates) for speed in speeds]
+
+    def within(deadline: float) -> list[list[int]]:
+        return [[count for count, (seconds, _) in way.items() if seconds <= deadline] for way in ways]
+
+    deadlines = sorted({seconds for way in ways for seconds, _ in way.values()})
+    first = bisect.bisect_left(deadlines, 1, key=lambda deadline: _totals(within(deadline))[-1] >> total & 1)
+    if first == len(deadlines):
+        raise BadInput(
+            f"a global batch of {total} does not fit: the ranks have room for "
+            f"{', '.join(str(speed.sizes[-1]) for speed in speeds)} samples, "
+            "and this benchmark has no accum option"
+        )
+    choices = within(deadlines[first])
+    reached, shares = _totals(choices), []
+    for rank in reversed(range(len(speeds))):
+        possible = [count for count in choices[rank] if count <= total and reached[rank] >> total - count & 1]
+        count = min((ways[rank][count][0] / count, count) for count in possible)[1]
+        shares.append(ways[rank][count][1])
+        total -= count
+    return shares[::-1]

@@ -1,0 +1,102 @@
+"""Starts a job's ranks on this machine, through torchrun."""
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from stepbench import files, scratch
+from stepbench.ddp.job import Job
+from stepbench.errors import Exit
+from stepbench.processes import ProcessGroup, cause_of_death
+from stepbench.project import HARNESS
+from stepbench.report.terminal import printable
+
+_RANK = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from stepbench.ddp.launch import rank_main
+rank_main(sys.argv[2])
+"""
+
+
+def loopback() -> dict[str, str]:
+    """The environment that keeps one machine's ranks off the network."""
+    name = next((name for _, name in socket.if_nameindex() if name == "lo0"), "lo")
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
+
+
+def die_with_parent() -> None:
+    """torchrun gives each rank a session of its own, so a rank would outlive a torchrun that is killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(Exit.ERROR)  # its worker dies with it
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def launch(job: Job) -> dict[str, Any]:
+    """The fields of the result."""
+    with scratch.folder() as folder, (folder / "log").open("wb") as log:
+        (folder / "job").write_bytes(pickle.dumps(job))
+        torchrun = [
+            sys.executable,
+            "-P",
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={len(job.devices)}",
+        ]
+        # Port 0 leaves the choice to the kernel, so two runs cannot collide.
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]
+        torchrun += ["--local-addr=127.0.0.1", f"--log-dir={folder / 'torchrun'}", "--no-python"]
+        group = ProcessGroup(
+            [*torchrun, sys.executable, "-P", "-c", _RANK, str(HARNESS.parent), str(folder)],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env={**loopback(), **os.environ},
+        )
+        threading.Thread(target=_relay, args=[group], daemon=True).start()
+        outcome = folder / "outcome.json"
+        try:
+            while group.process.poll() is None and not outcome.exists():
+                time.sleep(0.1)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                group.process.wait(5)  # for the other ranks' steps to clean up
+        finally:
+            group.close()
+        if outcome.exists():
+            return json.loads(outcome.read_text())
+        who = "rank 0 died, or torchrun did: it" if len(job.devices) == 1 else "torchrun"
+        return {
+            "status": "error",
+            "reason": f"{who} {cause_of_death(group.process.returncode)} with no result",
+            "details": (folder / "log").read_text(errors="replace")[-4000:],
+        }
+
+
+def _relay(group: ProcessGroup) -> None:
+    """The ranks are in the background, where writing to a terminal can stop them."""
+    for line in group.process.stdout or ():
+        print(printable(line.decode(errors="replace")), end="", file=sys.stderr)
+
+
+def rank_main(folder: str) -> None:
+    die_with_parent()
+    from stepbench.ddp.supervisor import supervise  # imports torch
+
+    job, rank = pickle.loads(Path(folder, "job").read_bytes()), int(os.environ["RANK"])
+    fields, left = supervise(
+        job, lambda phase: None if rank else print(f"{job.side.name}: {phase}", flush=True)
+    )
+    if rank == left[0]:
+        files.write_json(Path(folder, "outcome.json"), fields)

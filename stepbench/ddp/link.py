@@ -1,0 +1,76 @@
+"""A rank's line to the others and to its supervisor, through torchrun's key-value store.
+
+It needs no process group, so a step can be measured alone before there is one.
+"""
+
+import datetime
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+BEAT_SECONDS = 0.5
+_POLL_SECONDS = 0.03
+
+
+def of_this_attempt(store: dist.Store) -> dist.Store:
+    """torchrun keeps its store when it restarts the ranks."""
+    return dist.PrefixStore(f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def read(store: dist.Store, key: str) -> Any:
+    """None, without waiting, if nothing has been posted."""
+    return json.loads(store.get(key)) if store.check([key]) else None
+
+
+class Link:
+    def __init__(self) -> None:
+        self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self.store = of_this_attempt(dist.TCPStore(*address, timeout=datetime.timedelta(minutes=5)))
+        self._gathers = 0
+        self._state: dict[str, Any] = {"task": 0, "doing": "starting", "slow": True, "idle": False}
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def begin(self, doing: str, *, slow: bool = False) -> None:
+        """Restart the supervisor's clock. A `slow` task may compile, and gets the longer time limit."""
+        self._state = {"task": self._state["task"] + 1, "doing": doing, "slow": slow, "idle": False}
+
+    def _beat(self) -> None:
+        while True:
+            group = dist.group.WORLD
+            # A rank that holds the others up has entered fewer collectives than they have.
+            collectives = group._get_sequence_number_for_group() if group else 0
+            state = self._state | {"collectives": collectives, "beat": time.monotonic()}
+            self.store.set(f"state/{self.rank}", json.dumps(state))
+            time.sleep(BEAT_SECONDS)
+
+    def _await(self, keys: list[str]) -> None:
+        """Has no time limit: the supervisor of the rank that it waits for holds that rank to one."""
+        self._state = self._state | {"idle": True}
+        while not self.store.check(keys):
+            time.sleep(_POLL_SECONDS)
+        self.begin(self._state["doing"], slow=self._state["slow"])
+
+    def gather(self, value: object = None) -> list[Any]:
+        """Every rank's JSON value, once all have given theirs."""
+        self._gathers += 1
+        keys = [f"gather/{self._gathers}/{rank}" for rank in range(self.world)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        self._await(keys)
+        return [json.loads(found) for found in self.store.multi_get(keys)]
+
+    @contextmanager
+    def turn(self, ranks: Sequence[int]) -> Iterator[None]:
+        """Run the body while the others of `ranks` rest. Every rank must come here, each with its own set."""
+        self.gather()
+        if earlier := [f"turn/{self._gathers}/{rank}" for rank in ranks if rank < self.rank]:
+            self._await(earlier)
+        yield
+        self.store.set(f"turn/{self._gathers}/{self.rank}", "")
+        self.gather()

@@ -1,0 +1,232 @@
+"""What one rank's worker does: choose the split, run alone, run with the others, check the weights."""
+
+import contextlib
+import dataclasses
+import datetime
+import gc
+import socket
+import statistics
+import time
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from stepbench import conditions, environment, gpu, options
+from stepbench.ddp import balance, probe, result
+from stepbench.ddp.balance import Share, Speed
+from stepbench.ddp.job import ACCUM, MICRO_BATCH, PER_RANK, Plan
+from stepbench.ddp.link import Link
+from stepbench.ddp.replica import Brake, Replica, gradient_bytes, parts
+from stepbench.declaration import Context
+from stepbench.errors import BadInput
+from stepbench.worker import suites
+from stepbench.worker.serve import describe
+from stepbench.worker.session import Session
+
+_SOLO_STEPS = 10
+_TRIAL_STEPS = 7
+_USABLE_MEMORY = 0.9  # the rest is for the communicator, and for fragmentation
+
+
+def run(session: Session, plan: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the run's result, the same on every rank."""
+    return _Rank(session, Plan(**plan)).run()
+
+
+class _Rank:
+    def __init__(self, session: Session, plan: Plan) -> None:
+        self.session, self.plan, self.link = session, plan, Link()
+        self.device, self.rank = session.device, self.link.rank
+        self.brake = Brake(plan.slowdown(self.rank), self.device)
+        name = session.side.name
+        self.options = session.context(*suites.declared(name.partition("/")[0])[name]).options
+        self.size_option = next((name for name in MICRO_BATCH if hasattr(self.options, name)), None)
+        self.accumulates = hasattr(self.options, ACCUM)
+
+    def run(self) -> dict[str, Any]:
+        places = self._meet()
+        mine = places[self.rank]
+        on_host = [rank for rank, place in enumerate(places) if place["host"] == mine["host"]]
+        on_device = [rank for rank in on_host if places[rank]["uuid"] == mine["uuid"]]
+        shared = len({(place["host"], place["uuid"]) for place in places}) < len(places)
+        backend = self.plan.backend or ("gloo" if shared or self.device.type == "cpu" else "nccl")
+        if backend == "nccl" and shared:
+            raise BadInput("--backend nccl: NCCL needs a card for each rank; ranks that share one use gloo")
+
+        shares, measured = self._split([Share(*place["share"]) for place in places], on_device)
+        solo = self._alone(shares[self.rank], on_host)
+        together = self._together(shares, backend, len(on_device))
+        ranks = self.link.gather(mine | shares[self.rank]._asdict() | measured | solo | together)
+        self.link.begin("finishing", slow=True)
+        dist.destroy_process_group()
+        return result.join(ranks, self.plan, backend)
+
+    def _meet(self) -> list[dict[str, Any]]:
+        """Where each rank is, and what it was given."""
+        side, uuid = self.session.side, None
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            uuid = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+        asked = {"NAME": side.name, "size": side.size, "device": self.device.type, "seed": side.seed}
+        asked |= dataclasses.asdict(self.plan) | options.values(self.options, workload_only=True)
+        everyone = self.link.gather({key: value for key, value in asked.items() if key not in PER_RANK})
+        for rank, theirs in enumerate(everyone):
+            for key, value in everyone[0].items():
+                if theirs.get(key) != value:
+                    raise BadInput(
+                        f"the nodes disagree on {key}: rank 0 has {value}, rank {rank} has {theirs.get(key)}"
+                    )
+        share = getattr(self.options, self.size_option or "", 1), getattr(self.options, ACCUM, 1)
+        place = {"host": socket.gethostname(), "cores": environment.cores(), "uuid": uuid}
+        return self.link.gather(place | {"device_name": str(self.device), "share": share})
+
+    def _set_up(self, share: Share, rank: int = 0, shares: tuple[int, ...] = ()) -> dict[str, Any]:
+        self.link.begin("setting up", slow=True)
+        self._release()
+        changes = {self.size_option or "": share.micro_batch, ACCUM: share.accum}
+        changes = {name: value for name, value in changes.items() if hasattr(self.options, name)}
+
+        def adapt(ctx: Context[Any]) -> Context[Any]:
+            chosen = dataclasses.replace(ctx.options, **changes) if changes else ctx.options
+            return dataclasses.replace(ctx, options=chosen, rank=rank, shares=shares)
+
+        return self.session.set_up(adapt)
+
+    def _release(self) -> None:
+        self.session.close()
+        self.session._step, self.session.steps_done = None, 0
+        # Or each new copy of a compiled model would count towards the limit on recompiles.
+        torch.compiler.reset()
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def _split(self, given: list[Share], on_device: list[int]) -> tuple[list[Share], dict[str, Any]]:
+        """Each rank's share, and what was measured on this one to choose it."""
+        if self.plan.balance is None:
+            return given, {}
+        if not (self.size_option or self.accumulates):
+            raise BadInput("--balance needs a benchmark with the option micro_batch, batch_size or accum")
+        total = self.plan.global_batch or sum(share.samples for share in given)
+        if self.plan.balance == "equal":
+            return balance.equal(total, [share.micro_batch for share in given], self.accumulates), {}
+
+        # With no accumulation, only a larger micro-batch can give a fast rank more to do.
+        largest = given[self.rank].micro_batch if self.accumulates else 2 * -(-total // len(given))
+        free, held = self._memory()
+        room = held + _USABLE_MEMORY * free / len(on_device)
+        with self.link.turn(on_device):
+            speed = probe.probe(self._attempt, min(largest, total - len(given) + 1), room)
+            self._release()
+        speeds = [Speed(**fields) for fields in self.link.gather(dataclasses.asdict(speed))]
+        measured = {"free_bytes": free // len(on_device), "trials": dataclasses.asdict(speed)}
+        return balance.fastest(total, speeds, self.accumulates), measured
+
+    def _memory(self) -> tuple[int, int]:
+        """The bytes that are free on the device, and those of a trial's peak that are taken already."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0], 0
+        return psutil.virtual_memory().available, psutil.Process().memory_info().rss
+
+    def _attempt(self, size: int) -> probe.Trial | None:
+        try:
+            return self._trial(size)
+        except (RuntimeError, MemoryError) as error:
+            if describe(error)[0] != "memory":
+                raise
+            return None
+
+    def _trial(self, size: int) -> probe.Trial:
+        # Memory peaks in a second micro-batch, when the first one's gradients exist.
+        share = Share(size, 2 if self.accumulates else 1)
+        self._set_up(share, shares=(share.samples,))
+        step = parts(self.session.step)
+
+        def passes() -> object:
+            return [step.accumulate(step.module, 1 / share.accum) for _ in range(share.accum)]
+
+        samples = []
+        for index in range(2 + _TRIAL_STEPS):
+            self.link.begin(f"trying a micro-batch of {size}", slow=index < 2)
+            passed = self.session.advance(lambda: self.brake.run(passes))[0]
+            samples.append(
+                (passed / share.accum, self.session.advance(lambda: self.brake.run(step.update))[0])
+            )
+        seconds, update_seconds = map(statistics.median, zip(*samples[2:], strict=True))
+        # DistributedDataParallel keeps a copy of the gradients, and two while it rearranges its buckets.
+        peak = max(self.session.memory().values()) + 2 * gradient_bytes(step.module)
+        return probe.Trial(seconds, update_seconds, peak)
+
+    def _alone(self, share: Share, on_host: list[int]) -> dict[str, Any]:
+        """The benchmark's plain step on this rank's share, timed while the machine's other ranks rest."""
+        items = self._set_up(share)["items"]
+        parts(self.session.step)  # fail now if it could only ever run alone
+
+        def steps(count: int, slow: bool = False) -> list[float]:
+            seconds = []
+            for _ in range(count):
+                self.link.begin("running alone", slow=slow)
+                seconds.append(self.session.advance(lambda: self.brake.run(self.session.step.run))[0])
+            return seconds
+
+        steps(1, slow=True)
+        with self.link.turn(on_host):
+            steps(self.plan.warmup)
+            with self.session.compiles.forbidding():
+                return {"solo_items": items, "solo_seconds": steps(min(self.plan.steps, _SOLO_STEPS))}
+
+    def _together(self, shares: list[Share], backend: str, contexts: int) -> dict[str, Any]:
+        self.link.begin("joining the other ranks", slow=True)
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore("group", self.link.store),
+            rank=self.rank,
+            world_size=self.link.world,
+            timeout=datetime.timedelta(days=1),  # the supervisors keep the time, and can name the rank
+            device_id=self.device if backend == "nccl" else None,
+        )
+        facts = self._set_up(shares[self.rank], self.rank, tuple(share.samples for share in shares))
+        replica = Replica(self.session.step, self.session.ctx, self.plan.slowdown(self.rank))
+
+        def step(number: int) -> dict[str, Any]:
+            self.link.begin(f"in step {number}", slow=number == 1)
+            dist.barrier()
+            seconds, loss = self.session.advance(replica.step)
+            return {"seconds": seconds, "loss": loss, "exchanges": replica.exchange_seconds()}
+
+        steps = [step(number + 1) for number in range(1 + self.plan.warmup)]
+        gc.collect()
+        before = _clocks()
+        with self.session.compiles.forbidding():
+            steps += [step(len(steps) + number + 1) for number in range(self.plan.steps)]
+        clocks = {name: seconds - before[name] for name, seconds in _clocks().items()}
+        card = (
+            gpu.state(facts["device"].get("uuid", ""), contexts=contexts)
+            if self.device.type == "cuda"
+            else None
+        )
+        summary = self.session.summarize()
+        self.link.begin("comparing the weights", slow=True)
+        spread, fault = replica.check()
+        return {
+            "facts": facts | summary,
+            "steps": steps,
+            "weight": replica.weight * shares[self.rank].accum,
+            "gradient_bytes": gradient_bytes(parts(self.session.step).module),
+            "clocks": clocks,
+            "other_gpu_processes": card["other_processes"] if card else 0,
+            "weight_spread": spread,
+            "fault": fault,
+        }
+
+
+def _clocks() -> dict[str, float]:
+    """Seconds by the wall, of this rank's processes, and of all programs on its cores."""
+    own = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            own += sum(process.cpu_times()[:4])
+    return {"wall": time.monotonic(), "own": own, "busy": conditions.busy_seconds()}

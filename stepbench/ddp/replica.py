@@ -1,0 +1,170 @@
+"""One rank's copy of a step under DistributedDataParallel."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from stepbench.ddp.job import ACCUM
+from stepbench.declaration import Context, Parallel, Step
+from stepbench.errors import BadInput, StepError
+from stepbench.worker.timer import synchronize
+
+
+def parts(step: Step) -> Parallel:
+    if not isinstance(step.parallel, Parallel):
+        raise BadInput(
+            "this step cannot run data-parallel: give it Step(parallel=stepbench.Parallel(...)), "
+            "as docs/ddp.md shows"
+        )
+    return step.parallel
+
+
+def gradient_bytes(module: torch.nn.Module) -> int:
+    return sum(p.numel() * p.element_size() for p in module.parameters() if p.requires_grad)
+
+
+class Brake:
+    """Simulates a device that is `factor` times slower, by sleeping in proportion to the work done."""
+
+    def __init__(self, factor: float, device: torch.device) -> None:
+        self._factor, self._device, self._since = factor, device, 0.0
+
+    def start(self) -> None:
+        if self._factor != 1:
+            synchronize(self._device)
+            self._since = time.perf_counter()
+
+    def pay(self) -> None:
+        """For the work since `start`, or since the last payment."""
+        if self._factor != 1:
+            synchronize(self._device)
+            time.sleep((self._factor - 1) * (time.perf_counter() - self._since))
+            self._since = time.perf_counter()
+
+    def run(self, work: Callable[[], object]) -> object:
+        self.start()
+        returned = work()
+        self.pay()
+        return returned
+
+
+class Replica:
+    """Needs the default process group. Every rank must make the same calls in the same order."""
+
+    def __init__(self, step: Step, ctx: Context[Any], slowdown: float = 1) -> None:
+        self._parts, self._device = parts(step), ctx.device
+        self._accum = getattr(ctx.options, ACCUM, 1)
+        self._brake = Brake(slowdown, ctx.device)
+        self._stamps: list[Any] = []
+        self._rounds = self._odd_steps = 0
+        items = torch.tensor(step.items, dtype=torch.float64, device=ctx.device)
+        dist.all_reduce(items)
+        self.items = items.item()
+        # Gradients are summed, so a micro-batch weighs its share of all ranks' items.
+        self.weight = step.items / self._accum / self.items
+        arguments = {"broadcast_buffers": False, **self._parts.ddp_arguments}
+        self._wrapper = DistributedDataParallel(self._parts.module, **arguments)
+        self._wrapper.register_comm_hook(None, self._sum)
+        if ctx.rank:  # or dropout, and data drawn as the step runs, would be the same on every rank
+            seed = int(np.random.SeedSequence([ctx.seed, ctx.rank]).generate_state(1)[0])
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.manual_seed(seed)
+
+    def step(self) -> Tensor:
+        """One optimiser step. What the ranks return adds up to the loss of the joined batch."""
+        self._stamps, self._rounds, losses = [], 0, []
+        self._brake.start()
+        with self._timing_own_collectives():
+            # Only a rank's last backward pass communicates, so the ranks' counts need not agree.
+            for later in reversed(range(self._accum)):
+                with self._wrapper.no_sync() if later else nullcontext():
+                    loss = self._parts.accumulate(self._wrapper, self.weight)
+                if not isinstance(loss, Tensor) or loss.numel() != 1:
+                    raise BadInput("Parallel's accumulate must return its weighted loss, as a tensor")
+                losses.append(loss.detach().reshape(()))
+            if self._rounds == 1:
+                self._stamp()
+            else:
+                self._odd_steps, self._stamps = self._odd_steps + 1, []
+            self._brake.start()
+            self._parts.update()
+        self._brake.pay()
+        return torch.stack(losses).sum()
+
+    def _sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        self._brake.pay()
+        if bucket.is_last():
+            self._rounds += 1
+            self._stamp()
+        work = dist.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    @contextmanager
+    def _timing_own_collectives(self) -> Iterator[None]:
+        """A criterion that averages counts over ranks waits for the others there, and that is not compute."""
+        original = dist.all_reduce
+
+        def timed(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("async_op") or torch.compiler.is_compiling():
+                return original(tensor, *args, **kwargs)
+            self._brake.pay()
+            self._stamp()
+            work = original(tensor, *args, **kwargs)
+            self._stamp()
+            self._brake.start()
+            return work
+
+        with mock.patch.object(dist, "all_reduce", timed):
+            yield
+
+    def _stamp(self) -> None:
+        """On a GPU the host runs ahead, so the time that counts is the stream's."""
+        if self._device.type == "cuda":
+            self._stamps.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))
+        else:
+            self._stamps.append(time.perf_counter())
+
+    def exchange_seconds(self) -> list[float]:
+        """For each exchange of the last step, the time from having its part ready until it had the sum."""
+        pairs = zip(self._stamps[::2], self._stamps[1::2], strict=True)
+        if self._device.type == "cuda":
+            return [ready.elapsed_time(done) / 1000 for ready, done in pairs]
+        return [done - ready for ready, done in pairs]
+
+    def check(self) -> tuple[float | None, str | None]:
+        """The most that any weight differs between two ranks, and what makes the run void, if anything."""
+        spread, worst = 0.0, ""
+        for name, parameter in self._parts.module.named_parameters():
+            values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
+            values = values.flatten().to(torch.promote_types(values.dtype, torch.float32))
+            # The maximum of the negated values is the minimum. A collective's maximum may drop a NaN.
+            ends = torch.stack([values, -values]).nan_to_num_(math.inf, math.inf, math.inf)
+            dist.all_reduce(ends, dist.ReduceOp.MAX)
+            if len(values) and (gap := ends.sum(0).max().item()) > spread:
+                spread, worst = gap, name
+        if spread == math.inf:
+            return None, f"the parameter {worst} is not finite"
+        advice = "accumulate must call the wrapper that it is given, once, and not the model or its blocks"
+        if spread:
+            cause = advice if self._odd_steps else "something changes it apart from the summed gradients"
+            return spread, f"the ranks' weights differ: weight_spread is {spread:.3g}, in {worst}; {cause}"
+        if self._odd_steps:
+            return spread, f"{self._odd_steps} step(s) did not have exactly one all-reduce round; {advice}"
+        return spread, None
+
+    def verify(self) -> float:
+        spread, fault = self.check()
+        if fault or spread is None:
+            raise StepError(fault)
+        return spread

@@ -1,0 +1,73 @@
+"""The report's arithmetic, on times made up so that every figure can be worked out by hand."""
+
+import json
+
+import pytest
+
+from stepbench.ddp import view
+from stepbench.ddp.job import Plan
+from stepbench.ddp.result import ParallelResult, join
+
+
+def rank(items, solo, exchanges, seconds, loss):
+    facts = {"items": items, "options": {"accum": items // 100}, "workload": {}, "setup_seconds": 1}
+    facts |= {"device": {}, "threads": 1, "precision": "fp32", "metrics": {}, "imported": [], "warnings": []}
+    return {
+        "facts": facts | {"memory": {"peak": 1}},
+        "steps": [{"seconds": s, "loss": loss, "exchanges": exchanges} for s in [50, 20, *seconds]],
+        "solo_items": items, "solo_seconds": [solo], "micro_batch": 1, "accum": items // 100,
+        "host": "<b>", "uuid": None, "device_name": "cpu", "cores": [0, 1], "weight": items / 400,
+        "clocks": {"wall": 1, "own": 1, "busy": 2}, "other_gpu_processes": 0,
+        "gradient_bytes": 8e9, "weight_spread": 0, "fault": None,
+    }
+
+
+def result(*ranks):
+    made = ParallelResult("a/<i>", unit="tok", budget=720_000, bandwidth=7e9, simulated_speeds=[3, 1])
+    made.update(join(list(ranks), Plan(warmup=1), "gloo"))
+    return made
+
+
+@pytest.fixture
+def measured():
+    # Rank 0 computes for 1 s and rank 1 for 1.5 s. They meet twice, for 0.1 s and for 0.4 s.
+    return result(rank(300, 1, [0.3, 0.6], [1.9] * 6 + [9], 3), rank(100, 1.25, [0.1, 0.4], [2] * 7, 2))
+
+
+def test_figures(measured):
+    assert measured.seconds == [2] * 6 + [9]
+    assert (measured.items, measured.throughput, measured.hours) == (400, 200, 1)
+    assert measured.outputs == [5] * 5
+    assert measured.options["accum"] == [3, 1]
+    assert measured.speed_up == pytest.approx(200 / 300)
+    assert measured.scaling_efficiency == pytest.approx(200 / 380)
+    assert measured.efficiency_without_communication == pytest.approx(400 / 1.5 / 380)
+    assert measured.communication_seconds == pytest.approx([0.5] * 7)
+    assert [r["compute_seconds"][0] for r in measured.ranks] == pytest.approx([1, 1.5])
+    assert [r["wait_seconds"][0] for r in measured.ranks] == pytest.approx([0.5, 0])
+
+
+def test_projection(measured):
+    eight, sixty_four = measured.projections
+    assert (eight["cards"], eight["items"], eight["seconds"]) == pytest.approx((8, 1600, 1.5 + 2))
+    assert sixty_four["throughput"] == pytest.approx(12_800 / (1.5 + 2.25))
+
+
+def test_the_record_gives_the_same_page_again_labelled_and_escaped(measured):
+    again = ParallelResult.from_json(json.loads(json.dumps(measured.to_json())))
+    page = view.page(again, {})
+    assert page == view.page(measured, {})
+    assert "SIMULATION" in page and "Projection, not measured" in page and "<i>" not in page
+
+
+def test_differing_weights_leave_no_figure():
+    ranks = [rank(100, 1, [], [2] * 7, loss) | {"weight_spread": 0.5, "fault": "differ"} for loss in (1, 2)]
+    entry = result(*ranks).to_json()
+    assert (entry["status"], entry["reason"], entry["weight_spread"]) == ("error", "differ", 0.5)
+    assert entry["seconds"] == [] and entry["throughput"] is None and entry["projections"] == []
+
+
+def test_ranks_that_read_the_same_data_are_pointed_out(measured):
+    same = result(rank(300, 1, [0], [2] * 7, 3), rank(100, 1, [0], [2] * 7, 1))
+    assert any("same data" in warning for warning in same.warnings)
+    assert not any("same data" in warning for warning in measured.warnings)
