@@ -4,19 +4,24 @@ let
   pkgs = import nixpkgs {
     inherit (lock) system;
     overlays = [ ];
-    # Only the pruned libraries use unfree packages: NVIDIA's, under the CUDA licence.
+    # For NVIDIA's tools and static libraries, which are under the CUDA licence as its wheels are.
     config.allowUnfree = true;
   };
   inherit (pkgs) lib;
   python = pkgs.python312;
   cuda = pkgs."cudaPackages_${lib.replaceStrings [ "." ] [ "_" ] (lib.versions.majorMinor (lock.versionOf "cuda-toolkit"))}";
+  pruningTools = [
+    cuda.cuda_nvprune
+    cuda.cuda_cuobjdump
+  ];
   # torch.compile calls the compiler, and openssl to hash its headers.
   programs = [
     pkgs.stdenv.cc
     pkgs.coreutils
     pkgs.git
     pkgs.openssl
-  ];
+  ]
+  ++ pruningTools;
 in
 {
   name = "nixpkgs";
@@ -57,9 +62,6 @@ in
       cuda.libcublas
       cuda.libcurand
     ];
-    attrs.nativeBuildInputs = [
-      cuda.cuda_nvprune
-      cuda.cuda_cuobjdump
-    ];
+    attrs.nativeBuildInputs = pruningTools;
   };
 }

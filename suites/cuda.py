@@ -16,7 +16,7 @@ class Options:
     architectures: str | None = stepbench.option(
         None, "what to keep (default: CUDA_ARCHITECTURES, or by CUDA version)", workload=False
     )
-    curand: bool = stepbench.option(False, "also link libcurand_static.a, which must be installed")
+    curand: bool = stepbench.option(False, "also link libcurand_static.a (with libculibos.a)")
 
 
 def unavailable(ctx: stepbench.Context[Options]) -> str | None:
@@ -25,6 +25,11 @@ def unavailable(ctx: stepbench.Context[Options]) -> str | None:
 
 def nvcc(*arguments: str | Path) -> None:
     if (result := toolkit.run("nvcc", *arguments)).returncode:
+        # A toolkit that rejects the machine's C++ compiler builds nothing, through no fault of the sample's.
+        with tempfile.NamedTemporaryFile(suffix=".cu") as source:
+            empty = toolkit.run("nvcc", "--preprocess", source.name)
+        if empty.returncode:
+            raise stepbench.Skip(f"nvcc does not work here: {toolkit.complaint(empty)}")
         raise stepbench.StepError(f"nvcc cannot build the sample: {toolkit.complaint(result)}")
 
 

@@ -78,7 +78,8 @@ def read(path: Path) -> Library:
         _check_complete(path)
         if not _names_device_section(path):
             return Library(path, path.stat().st_size, [], has_lto=False)
-    result = toolkit.run("cuobjdump", "--all-fatbin", path.absolute())
+    # cuobjdump looks for a thin archive's members in the current folder.
+    result = toolkit.run("cuobjdump", "--all-fatbin", path.resolve(), cwd=path.resolve().parent)
     if result.returncode and "does not contain device code" not in result.stderr:
         raise BadInput(f"{path}: cuobjdump cannot read it: {toolkit.complaint(result)}")
     objects = [

@@ -27,10 +27,11 @@ def missing(*tools: str) -> str | None:
     return f"no {' or '.join(absent)} on PATH or under CUDA_HOME (CUDA toolkit, or conda-forge's {packages})"
 
 
-def run(tool: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+def run(tool: str, *arguments: str | Path, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
     if (path := find(tool)) is None:
         raise BadInput(missing(tool))
-    return subprocess.run([path, *arguments], capture_output=True, text=True, errors="replace")
+    command = [Path(path).absolute(), *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
 
 
 def complaint(result: subprocess.CompletedProcess[str]) -> str:
