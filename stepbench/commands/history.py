@@ -1,0 +1,52 @@
+"""`stepbench history`: measure each commit of a range into asv's files."""
+
+import argparse
+from pathlib import Path
+
+from stepbench import checkouts, history
+from stepbench.commands import _flags
+from stepbench.errors import Exit
+from stepbench.project import Project
+from stepbench.report import terminal
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("range", metavar="RANGE", help="a branch for all of its commits, OLD..NEW, or COMMIT^! for one")
+    add(
+        "-b",
+        "--bench",
+        dest="names",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="benchmarks (default: all)",
+    )
+    _flags.add_side(parser)
+    _flags.add_plan(parser)
+    add("--results", type=Path, metavar="DIR", help="where the history is kept (default: .asv/results)")
+    add("--machine", metavar="NAME", help="what to file the results under (default: the host's name)")
+    add("--retry", action="store_true", help="measure again what failed or was skipped before")
+
+
+def main(args: argparse.Namespace) -> Exit:
+    history.require_asv()
+    from stepbench.history import config, store, walk
+    from stepbench.history.recorder import Recorder
+
+    repository = checkouts.repository(args.project)
+    commits = walk.commits(repository.top, args.range)
+    machine, template = (
+        store.machine(args.machine),
+        _flags.side(args, Project(repository.top / repository.project)),
+    )
+    folder = Path(config.load(repository, args.results).results_dir)
+    with store.writing(folder):
+        recorder = Recorder(repository, template, folder)
+        recorder.prepare([*commits][-1], args.names)
+        tally = walk.record(recorder, commits, machine, args.names, _flags.plan(args), args.retry)
+    terminal.say(f"{len(commits)} commit(s): " + ", ".join(f"{n} {what}" for what, n in tally.items()))
+    if tally[walk.FAILED] or tally[walk.FAILED_BEFORE]:
+        terminal.say("Failures are recorded, and measured again only with --retry.")
+    terminal.say(f"Saved in {folder}; `stepbench site` shows it", "dim")
+    return Exit.ERROR if tally[walk.FAILED] else Exit.FINE

@@ -1,0 +1,10 @@
+"""Results across commits, kept and published by asv. See docs/history.md."""
+
+from stepbench.declaration import missing
+from stepbench.errors import BadInput
+
+
+def require_asv() -> None:
+    """Call before importing the modules of this package."""
+    if reason := missing("asv", "asv==0.6.6"):
+        raise BadInput(reason)

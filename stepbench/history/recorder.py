@@ -1,0 +1,160 @@
+"""Measures a commit's own code into asv's files, for `stepbench history` and for `asv run` alike."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stepbench import catalog, environment, scratch, settings
+from stepbench.catalog import Entry
+from stepbench.checkouts import Repository
+from stepbench.errors import BadInput
+from stepbench.history import series, store
+from stepbench.history.store import CommitResults
+from stepbench.measure import Plan, measure
+from stepbench.project import Project
+from stepbench.record import Result
+from stepbench.side import Side
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class Recorder:
+    def __init__(self, repository: Repository, template: Side, folder: Path) -> None:
+        self.repository, self.template, self.folder = repository, template, folder
+        self.index = store.read_index(folder)
+        self._root = repository.top / repository.project
+        self._links = settings.load(self._root).link
+        self._declared: dict[str | None, list[Entry]] = {}
+        self._installed = {
+            "python": PYTHON,
+            "torch": importlib.metadata.version("torch"),
+            # Every commit runs in today's environment, whatever its own lock says.
+            "installed lock": environment.lock_hash(self._root, repository.top),
+        }
+
+    @contextmanager
+    def checked_out(self, commit: str | None) -> Iterator[Side]:
+        """None is the working tree."""
+        with scratch.folder() as folder:
+            project = self.repository.check_out(commit, folder / "tree", self._links)
+            # Compiled extensions are cached by name alone, so one commit would run another's.
+            private = {"TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
+            yield dataclasses.replace(self.template, project=project, environment=private)
+
+    def prepare(self, commit: str | None, patterns: Sequence[str] = ()) -> None:
+        """Settle the device and size, learn the benchmarks' names, and refuse wrong names and options."""
+        with self.checked_out(commit) as side:
+            if not side.project.suites():
+                raise BadInput(f"{commit or self._root} has no suites/*.py: each commit runs its own suites")
+            try:
+                found = catalog.discover(side, patterns)
+            except BadInput:
+                # A bad device fails here again. A commit that kills its worker is a failure to record.
+                found = catalog.discover(
+                    dataclasses.replace(side, project=Project(side.project.root / "suites"))
+                )
+            else:
+                catalog.check(side, patterns, found.entries)
+                self._declared[commit] = found.entries
+        self.template = dataclasses.replace(found.template, project=self.template.project)
+        for entry in found.entries:
+            if not entry.whole_suite:
+                self.index |= {described["name"]: described for described in self._series(entry)}
+
+    @property
+    def environment_name(self) -> str:
+        """Part of a result file's name, so that no choice overwrites another's points."""
+        side = self.template
+        name = f"stepbench-py{PYTHON}-{(side.device or '').replace(':', '')}-{side.size}"
+        if side.options or side.seed or side.threads:
+            choices = json.dumps([side.options, side.seed, side.threads], sort_keys=True)
+            name += "-" + hashlib.sha256(choices.encode()).hexdigest()[:8]
+        return name
+
+    def declared(self, commit: str | None, side: Side, patterns: Sequence[str] = ()) -> list[Entry]:
+        """The commit's benchmarks. A suite that does not load stands for those it is known to have had."""
+        suites = side.project.suites()
+        try:
+            entries = self._declared.get(commit) or (
+                catalog.discover(side, patterns).entries if suites else []
+            )
+        except BadInput as error:
+            entries = [Entry(suite, broken=str(error), whole_suite=True) for suite in suites]
+        known = sorted({entry["benchmark"] for entry in self.index.values() if "benchmark" in entry})
+        expanded = []
+        for entry in entries:
+            names = [name for name in known if entry.whole_suite and name.startswith(f"{entry.name}/")]
+            expanded += [dataclasses.replace(entry, name=name, whole_suite=False) for name in names] or [
+                entry
+            ]
+        return [entry for entry in expanded if not patterns or any(map(entry.matches, patterns))]
+
+    def record(
+        self,
+        results: CommitResults,
+        side: Side,
+        entry: Entry,
+        plan: Plan,
+        on_phase: Callable[[str], None] = lambda phase: None,
+        *,
+        append: bool = False,
+    ) -> Result:
+        """Measure one benchmark, once, for all of its series."""
+        result = measure(dataclasses.replace(side, name=entry.name), entry, plan, on_phase)
+        definition = None
+        if result.status == "ok":
+            definition = self._definition(side, entry, result)
+            figures = series.STEP if result.value is None else series.QUANTITY
+            described = [
+                series.describe(entry.name, figure, entry.unit, entry.summary)
+                | {"version": series.version(definition)}
+                for figure in figures
+            ]
+            self.index = {key: old for key, old in self.index.items() if old.get("benchmark") != entry.name}
+        else:
+            described = [old | {"version": None} for old in self._series(entry)]
+        if not entry.whole_suite:
+            self.index = {new["name"]: new for new in described} | self.index
+        results.put(result, described, definition, append=append)
+        return result
+
+    def save(self, results: CommitResults) -> None:
+        store.write_index(self.folder, self.index)
+        results.save(self.folder)
+
+    def _series(self, entry: Entry) -> list[dict[str, Any]]:
+        """Only set-up tells a step from a quantity, so a benchmark counts as a step until it has run."""
+        known = [old for old in self.index.values() if old.get("benchmark") == entry.name]
+        return known or [series.describe(entry.name, figure, summary=entry.summary) for figure in series.STEP]
+
+    def _definition(self, side: Side, entry: Entry, result: Result) -> series.Definition:
+        project = side.project
+        setting = {
+            "device": result.device.get("name") or environment.cpu_name(),
+            "threads": result.threads if result.device["type"] == "cpu" else None,
+            "seed": side.seed,
+            "lock": environment.lock_hash(project.root, project.checkout or project.root),
+            **self._installed,
+        }
+        # A commit may change how the work is done. When `-u` does, the figures are not the commit's own.
+        setting |= {f"-u {name}": result.options[name] for name in _overridden(entry, result, side.options)}
+        plain = [name for name in _plain_options(entry) if name in result.workload]
+        defaults = [name for name in plain if name not in side.options]
+        return {"workload": result.workload, "setting": setting, "defaults": defaults}
+
+
+def _plain_options(entry: Entry) -> list[str]:
+    """All but paths, which count by their content."""
+    return [name for name, option in entry.options.items() if option["type"] != "a path"]
+
+
+def _overridden(entry: Entry, result: Result, given: Iterable[str]) -> list[str]:
+    """Options outside the workload that were given a value other than their default."""
+    names = (name for name in _plain_options(entry) if name in given and name not in result.workload)
+    return [name for name in names if result.options[name] != entry.options[name]["default"]]

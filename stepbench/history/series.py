@@ -1,0 +1,102 @@
+"""How a benchmark's figures are named for asv, and which of its points may be compared."""
+
+import hashlib
+import html
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from stepbench import options
+
+Definition = dict[str, Any]
+"""`workload` and `setting` hold what a figure depends on besides the code; `defaults` names the
+workload's options that nobody set."""
+
+STEP = ("time", "memory", "syncs")
+QUANTITY = ("value",)
+_UNITS = {"time": "seconds", "memory": "bytes", "syncs": "syncs"}
+_TYPES = {"time": "time", "memory": "peakmemory"}
+
+
+def _escaped(text: str) -> str:
+    # asv puts names in file names, addresses and HTML as they are.
+    return re.sub(r"[^\w.+-]", lambda match: f"~{ord(match[0]):02x}", text)
+
+
+def key(benchmark: str, figure: str) -> str:
+    """`mymodel/train` and `time` give `mymodel.train.time`."""
+    return ".".join([*map(_escaped, benchmark.split("/")), figure])
+
+
+def describe(benchmark: str, figure: str, unit: str = "", summary: str = "") -> dict[str, Any]:
+    """An entry of asv's benchmarks.json."""
+    unit = "bytes" if unit in ("B", "byte") else unit
+    return {
+        "name": key(benchmark, figure),
+        "benchmark": benchmark,
+        "type": _TYPES.get(figure, "track"),
+        "unit": _UNITS.get(figure, html.escape(unit)),
+        "code": html.escape(summary),
+        "params": [],
+        "param_names": [],
+        "version": None,
+    }
+
+
+def version(definition: Definition) -> str:
+    text = json.dumps([definition["workload"], definition["setting"]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def changes(old: Definition, new: Definition) -> list[str]:
+    """What keeps two points from being compared.
+
+    An option that one of them lacks and the other leaves at its default is a constant that was
+    given a name, or the reverse, and no change.
+    """
+    harmless = (old["workload"].keys() ^ new["workload"].keys()) & {*old["defaults"], *new["defaults"]}
+    return [
+        name
+        for part in ("workload", "setting")
+        for name in {**old[part], **new[part]}
+        if old[part].get(name) != new[part].get(name) and not (part == "workload" and name in harmless)
+    ]
+
+
+def difference(old: Definition, new: Definition) -> str:
+    return ", ".join(f"{name} {_shown(old, name)} -> {_shown(new, name)}" for name in changes(old, new))
+
+
+def _shown(definition: Definition, name: str) -> str:
+    text = options.as_text((definition["setting"] | definition["workload"]).get(name))
+    return text[:8] if re.fullmatch(r"[0-9a-f]{16,}", text) else text[:48]
+
+
+def split(definitions: Iterable[Definition]) -> list[str]:
+    """For points in commit order, a label each: equal where they form one series."""
+    latest: dict[int, Definition] = {}  # by series, the one used last at the end
+    numbers = []
+    for definition in definitions:
+        fitting = (
+            n for n in reversed(latest) if latest[n] == definition or not changes(latest[n], definition)
+        )
+        number = next(fitting, len(latest))
+        latest.pop(number, None)
+        latest[number] = definition
+        numbers.append(number)
+    labels = _labels([latest[number] for number in sorted(latest)])
+    return [labels[number] for number in numbers]
+
+
+def _labels(definitions: Sequence[Definition]) -> list[str]:
+    """The first says what the second changed from, and each later one what it changed to."""
+    labels = []
+    for number, definition in enumerate(definitions):
+        neighbour = definitions[number - 1] if number else definitions[:2][-1]
+        names = changes(neighbour, definition)
+        # A size brings its own defaults for most options.
+        names = [n for n in names if "size" not in names or n == "size" or n not in definition["workload"]]
+        facts = ", ".join(f"{name}={_shown(definition, name)}" for name in names)
+        labels.append(f"{number + 1}: {facts}".removesuffix(": "))
+    return labels
