@@ -1,0 +1,67 @@
+"""The training step: fp16 with a gradient scaler, clipping, Muon for hidden matrices, AdamW for the rest."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from models.micropllm.model import MicroPLLM
+from models.micropllm.training import Mark, Trainer, no_mark
+
+LEARNING_RATE = 3e-4
+MAX_GRAD_NORM = 1.0
+LOSS_SCALE = 2.0**14
+
+
+class Optimizers:
+    """Muon and AdamW as one.
+
+    A scaler judges each optimiser by its own gradients. Clipping would then carry an overflow in one's
+    gradients into the other's, which had been found finite and would be applied.
+    """
+
+    def __init__(self, model: MicroPLLM) -> None:
+        hidden = {parameter: None for parameter in model.blocks.parameters() if parameter.ndim == 2}
+        rest = [parameter for parameter in model.parameters() if parameter not in hidden]
+        self.muon = torch.optim.Muon(list(hidden), LEARNING_RATE, adjust_lr_fn="match_rms_adamw")
+        self.adamw = torch.optim.AdamW(rest, LEARNING_RATE)
+        self.updates = 0
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.muon.param_groups + self.adamw.param_groups
+
+    def step(self) -> None:
+        self.muon.step()
+        self.adamw.step()
+        self.updates += 1
+
+
+class LeireTrainer(Trainer):
+    """`skipped` has an entry for each step: whether it overflowed, so that the scaler left out its update."""
+
+    def __init__(
+        self, model: MicroPLLM, dtype: torch.dtype, mark: Mark = no_mark, loss_scale: float = LOSS_SCALE
+    ) -> None:
+        super().__init__(model, dtype, mark)
+        self.optimizers = Optimizers(model)
+        self.scaler = torch.amp.GradScaler(self.device.type, loss_scale, enabled=dtype == torch.float16)
+        self.skipped: list[bool] = []
+
+    def accumulate(self, tokens: Tensor, weight: float) -> Tensor:
+        self.mark("forward")
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            loss = self.loss(tokens[:, :-1], tokens[:, 1:]) * weight
+        self.mark("backward")
+        self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        self.mark("optimiser")
+        both, before = cast(torch.optim.Optimizer, self.optimizers), self.optimizers.updates
+        self.scaler.unscale_(both)
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        self.scaler.step(both)
+        self.scaler.update()
+        self.model.zero_grad()
+        self.skipped.append(self.optimizers.updates == before)

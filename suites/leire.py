@@ -1,0 +1,84 @@
+"""A proxy for Leire, a recursive language model. See docs/leire.md."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import stepbench
+from stepbench import option
+from suites import _micropllm
+
+
+@dataclass(frozen=True)
+class Options:
+    model: Literal["proxy", "344m", "small", "smoke"] = option(
+        "proxy", "proxy has 50M parameters", small="small", smoke="smoke"
+    )
+    tokens: Path | None = option(None, "a token file or a folder of shards; generated tokens if none")
+    vocab_size: int = option(32_768, "ids must be below this", minimum=2, maximum=1 << 21)
+    context: int = option(1024, "tokens a sequence", small=24, smoke=12, minimum=1)
+    micro_batch: int = option(16, "sequences a micro-batch", small=1, minimum=1)
+    accum: int = option(2, "micro-batches a step", minimum=1)
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = option(
+        "auto", "auto is fp16 on a GPU and bf16 on a CPU"
+    )
+    loss_scale: float = option(2.0**14, "where fp16's gradient scaler starts", minimum=1, maximum=1e38)
+    checkpointing: bool = option(False, "recompute each block in the backward pass", workload=False)
+
+
+def _skips(skipped: list[bool]) -> str:
+    # The timed steps are the last ones.
+    recent = skipped[len(skipped) // 2 :]
+    if 2 * sum(recent) >= len(recent):
+        raise stepbench.StepError(
+            f"the scaler skipped {sum(recent)} of the last {len(recent)} steps, so the time is not that of "
+            "a full step: lower -u loss_scale, or raise --warmup"
+        )
+    numbers = ", ".join(str(number) for number, skip in enumerate(skipped, 1) if skip)
+    return f"{sum(skipped)} of {len(skipped)}" + (f" (step {numbers}: no update)" if numbers else "")
+
+
+# Tokens are routed by rank, so a difference in the last bit can send another token through the stack.
+@stepbench.benchmark(unit="tok", variants=["dense", "gather", "baseline"], options=Options, tolerance=1e-3)
+def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
+    """One optimiser step of a mixture of recursions, or of an ordinary transformer as deep."""
+    import torch
+
+    from models.leire import model as leire
+    from models.leire.training import LeireTrainer
+
+    o = ctx.options
+    batches, digest = _micropllm.data(cast(stepbench.Context[Any], ctx))
+    config = replace(leire.PRESETS[o.model], vocab_size=o.vocab_size, context=o.context)
+    model: leire.Transformer
+    if ctx.variant == "baseline":
+        model = leire.Transformer(leire.unrolled(config), checkpointed=o.checkpointing)
+        flops = float(model.config.flops_per_token)
+    else:
+        model = (leire.Gather if ctx.variant == "gather" else leire.Dense)(
+            config, checkpointed=o.checkpointing
+        )
+        flops = leire.flops_per_token(config)
+    precision = o.precision if o.precision != "auto" else "fp16" if ctx.device.type == "cuda" else "bf16"
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    trainer = LeireTrainer(model.to(ctx.device), dtype, ctx.mark, o.loss_scale)
+
+    def run() -> object:
+        ctx.mark("data")
+        return trainer.step(next(batches))
+
+    def metrics() -> dict[str, float | str]:
+        found: dict[str, float | str] = {"parameters": sum(p.numel() for p in model.parameters())}
+        if trainer.scaler.is_enabled():
+            found["steps skipped by the scaler"] = _skips(trainer.skipped)
+        return found
+
+    tokens = o.accum * o.micro_batch * o.context
+    return stepbench.Step(
+        run=run,
+        items=tokens,
+        flops=tokens * flops,
+        precision=precision,
+        workload={"tokens": digest},
+        metrics=metrics,
+    )
