@@ -1,6 +1,6 @@
 """Benchmarks for PyTorch training steps. The names here are the public interface; see docs/suites.md."""
 
-from stepbench.declaration import Benchmark, Context, Parallel, Quantity, Step, benchmark, missing
+from stepbench.declaration import Benchmark, Context, Parallel, Quantity, Step, Switch, benchmark, missing
 from stepbench.errors import BadInput, Skip, StepError, reading_input
 from stepbench.options import option
 
@@ -14,6 +14,7 @@ __all__ = [
     "Skip",
     "Step",
     "StepError",
+    "Switch",
     "benchmark",
     "missing",
     "option",

@@ -22,6 +22,7 @@ class Entry:
     tolerance: float | None = None
     switch_above: float | None = None
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    switches: list[str] = field(default_factory=list)
     unavailable: str | None = None
     invalid: str | None = None
     """Why the `-u` values do not suit it."""

@@ -84,6 +84,27 @@ class Quantity:
     workload: Mapping[str, object] = field(default_factory=dict, kw_only=True)
 
 
+@dataclass(frozen=True)
+class Switch:
+    """A speed-up for `stepbench recipe` to measure; see docs/recipe.md."""
+
+    name: str
+    on: Mapping[str, object]
+    """The option values that turn it on. Switches that set the same option are alternatives."""
+    off: Mapping[str, object] = field(default_factory=dict, kw_only=True)
+    """The plain step's values, where the options' defaults are not those."""
+    needs: Sequence[str] = field(default=(), kw_only=True)
+    """Earlier switches without which it cannot work. It is measured on top of them."""
+    claim: str = field(default="", kw_only=True)
+    note: str = field(default="", kw_only=True)
+    unavailable: Callable[[Context[Any]], str | None] | None = field(default=None, kw_only=True)
+    """Like the benchmark's own, which is asked too."""
+    opt_in: bool = field(default=False, kw_only=True)
+    """Measured only when asked for by name."""
+    for_memory: bool = field(default=False, kw_only=True)
+    """Recommended only under a memory cap."""
+
+
 SetUp = Callable[[Context[Any]], Step | Quantity]
 
 
@@ -99,6 +120,7 @@ class Benchmark:
     tolerance: float | None
     warmup: int | None
     switch_above: float | None
+    switches: tuple[Switch, ...]
 
     def __call__(self, ctx: Context[Any]) -> Step | Quantity:
         return self.set_up(ctx)
@@ -114,6 +136,7 @@ def benchmark(
     tolerance: float | None = None,
     warmup: int | None = None,
     switch_above: float | None = None,
+    switches: Sequence[Switch] = (),
 ) -> Callable[[SetUp], Benchmark]:
     """Declare the decorated set-up function as the benchmark `<suite file>/<name>[/<variant>]`.
 
@@ -125,6 +148,7 @@ def benchmark(
     tolerance: the relative difference up to which two runs' outputs count as the same.
     warmup: how many untimed steps follow the first one.
     switch_above: recommend the fastest variant only if it beats the first by more than this factor.
+    switches: the speed-ups that `stepbench recipe` measures.
     """
     if isinstance(variants, str) or len(set(variants)) != len(variants):
         raise TypeError(f"variants must be a list of distinct names, not {variants!r}")
@@ -144,6 +168,7 @@ def benchmark(
             tolerance=tolerance,
             warmup=warmup,
             switch_above=switch_above,
+            switches=tuple(switches),
         )
 
     return declare

@@ -19,6 +19,7 @@ def _entry(session: Session, name: str, benchmark: Benchmark, variant: str | Non
         "tolerance": benchmark.tolerance,
         "switch_above": benchmark.switch_above,
         "options": options.describe(benchmark.options, session.size),
+        "switches": [switch.name for switch in benchmark.switches],
     }
     try:
         ctx = session.context(benchmark, variant)
