@@ -68,41 +68,6 @@ class Reduced(Work):
         return decode(file.data, factor if file.checked.jpeg else 1)
 
 
-class Transformed(Work):
-    """The loader's heavy training transforms, with one box in the middle for the crop to aim at."""
-
-    def __init__(self, variant: str, ctx: stepbench.Context[Options]) -> None:
-        from models.detector.data.transforms import Transforms
-
-        super().__init__(variant, ctx)
-        self.transforms = Transforms(self.options.image_size, quick_crop=True)
-
-    @staticmethod
-    def _target(file: File) -> tuple[torch.Tensor, torch.Tensor]:
-        size = torch.tensor([file.checked.width, file.checked.height] * 2)
-        return torch.zeros(1, dtype=torch.int64), torch.tensor([[0.25, 0.25, 0.75, 0.75]]) * size
-
-    def on_host(self, file: File, decode: decoders.Decoder) -> Pixels:
-        from models.detector.data.transforms import seeded
-
-        with seeded(file.seed):
-            return self.transforms.apply(
-                decoders.as_pillow(decode(file.data)), *self._target(file), heavy=True
-            )[0]
-
-    def on_device(self, files: Sequence[File], decoded: list[torch.Tensor]) -> Sequence[Pixels]:
-        from models.detector.data.render import render
-        from models.detector.data.transforms import seeded
-
-        plans = []
-        for file, image in zip(files, decoded, strict=True):
-            image.record_stream(torch.cuda.current_stream(image.device))
-            with seeded(file.seed):
-                size = file.checked.width, file.checked.height
-                plans.append(self.transforms.plan(*size, *self._target(file), heavy=True)[0])
-        return render(decoded, plans, self.options.image_size).unbind()
-
-
 def _read(options: Options, seed: int) -> tuple[list[File], dict[str, str]]:
     if (folder := options.images) is None:
         contents = generate_jpegs(options.generated, options.megapixels, seed)

@@ -10,7 +10,7 @@ from suites._input import ImageOptions, needs_cuda
 @dataclass(frozen=True)
 class Options(ImageOptions):
     sample: int | None = stepbench.option(200, "how many images to use; none for all", minimum=1)
-    generated: int = stepbench.option(4, "how many images to generate", small=1, smoke=2, minimum=1)
+    generated: int = stepbench.option(2, "how many images to generate", small=1, smoke=2, minimum=1)
 
 
 def _unavailable(ctx: stepbench.Context[Options]) -> str | None:
@@ -38,9 +38,9 @@ def alone(ctx: stepbench.Context[Options]) -> stepbench.Step:
 @_benchmark(variants=_DECODERS)
 def transformed(ctx: stepbench.Context[Options]) -> stepbench.Step:
     """Decoding, then the training transforms."""
-    from suites import _decode
+    from suites import _decode, _decode_transformed
 
-    return _decode.step(ctx, _decode.Transformed)
+    return _decode.step(ctx, _decode_transformed.Transformed)
 
 
 @_benchmark(variants=["pillow", "opencv", "turbojpeg"])

@@ -10,6 +10,8 @@ from PIL import Image, ImageFile
 from models.detector.data import decoders, images
 from models.detector.data.generated import dimensions, generate_jpegs
 
+pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+
 KINDS = {
     "plain": {},
     "odd size": {"size": (97, 61)},

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 from models.detector.data.images import read_rgb
 from models.detector.data.iou_crop import QuickIoUCrop
 from models.detector.data.render import render
+from models.detector.data.render_pillow import render_pillow
 from models.detector.data.schedule import Schedule, multiscale_sizes
 from models.detector.data.transforms import Colour, Plan, Transforms, seeded
 
@@ -37,9 +38,21 @@ def test_quick_crop_is_torchvisions():
     assert cropped > 40
 
 
+def test_render_pillow_gives_torchvisions_pixels_exactly():
+    rng, transforms = np.random.default_rng(0), Transforms(64)
+    for seed in range(150):
+        image = Image.fromarray(rng.integers(256, size=(*rng.integers(4, 200, 2), 3), dtype=np.uint8))
+        target = torch.arange(1), torch.tensor([[0.1, 0.2, 0.7, 0.9]]) * torch.tensor(image.size * 2)
+        with seeded(seed):
+            expected = transforms.apply(image, *target, heavy=True)[0]
+        with seeded(seed):
+            plan = transforms.plan(*image.size, *target, heavy=True)[0]
+        assert torch.equal(render_pillow(image, plan, 64), expected), plan
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_rendered_plans_match_pillow(encode, device):
-    transforms, expected, images, plans = Transforms(64, quick_crop=True), [], [], []
+    transforms, expected, images, plans = Transforms(64), [], [], []
     for seed in range(48):
         image = read_rgb(encode(size=(41 + 7 * seed, 300 - 5 * seed)))
         target = torch.arange(2), torch.tensor([[2.0, 3, 30, 40], [20, 30, image.width - 4, image.height]])

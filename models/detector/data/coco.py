@@ -212,7 +212,8 @@ def _find_files(entries: list[Entry], files: list[str], folder: Path) -> None:
         for start in range(1, len(parts)):
             by_ending[parts[start:]].append(file)
 
-    missing, meant_by = [], {}
+    missing = []
+    meant_by: dict[str, str] = {}
     for entry in entries:
         parts = _parts(entry.name)
         shortened = [exact[parts[start:]] for start in range(len(parts)) if parts[start:] in exact]

@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 
 from models.detector.data.batch import Batch, Target
 from models.detector.data.images import read_rgb
+from models.detector.data.render_pillow import render_pillow
 from models.detector.data.schedule import Schedule
 from models.detector.data.table import Row, Table
 from models.detector.data.transforms import Plan, Transforms, seeded
@@ -37,37 +38,41 @@ class Sample(Generic[T]):
 
 
 class _Augmented(Dataset[Sample[T]]):
-    def __init__(self, table: Table, schedule: Schedule, transforms: Transforms, seed: int) -> None:
-        self.table, self.schedule, self.transforms, self.seed = table, schedule, transforms, seed
+    def __init__(self, table: Table, schedule: Schedule, *, training: bool, seed: int) -> None:
+        self.table, self.schedule, self.seed = table, schedule, seed
+        self.transforms = Transforms(schedule.size, training=training)
 
     def __getitem__(self, draw: Draw) -> Sample[T]:
         row = self.table[draw.row]
-        with seeded(
-            random.Random(f"{self.seed} {self.schedule.epoch} {draw.batch} {draw.slot}").getrandbits(32)
-        ):
-            content, labels, boxes = self._augment(row)
+        seed = random.Random(f"{self.seed} {self.schedule.epoch} {draw.batch} {draw.slot}").getrandbits(32)
+        with seeded(seed):
+            content, labels, boxes = self._augment(row, self.schedule.heavy)
         return Sample(content, Target(labels, boxes, row.tags), draw.batch)
 
-    def _augment(self, row: Row) -> tuple[T, Tensor, Tensor]:
+    def _augment(self, row: Row, heavy: bool) -> tuple[T, Tensor, Tensor]:
         raise NotImplementedError
 
 
 class Images(_Augmented[Tensor]):
-    """Decoded and augmented images."""
+    """Images that went through torchvision's pipeline."""
 
-    def _augment(self, row: Row) -> tuple[Tensor, Tensor, Tensor]:
-        return self.transforms.apply(
-            read_rgb(row.path.read_bytes()), row.labels, row.boxes, self.schedule.heavy
-        )
+    def _augment(self, row: Row, heavy: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return self.transforms.apply(read_rgb(row.path.read_bytes()), row.labels, row.boxes, heavy)
+
+
+class RenderedImages(_Augmented[Tensor]):
+    """The same images, made from their plans."""
+
+    def _augment(self, row: Row, heavy: bool) -> tuple[Tensor, Tensor, Tensor]:
+        plan, labels, boxes = self.transforms.plan(row.width, row.height, row.labels, row.boxes, heavy)
+        return render_pillow(read_rgb(row.path.read_bytes()), plan, self.transforms.size), labels, boxes
 
 
 class Plans(_Augmented[tuple[Path, Plan]]):
     """Each image's file and what to do with it. No pixel is read."""
 
-    def _augment(self, row: Row) -> tuple[tuple[Path, Plan], Tensor, Tensor]:
-        plan, labels, boxes = self.transforms.plan(
-            row.width, row.height, row.labels, row.boxes, self.schedule.heavy
-        )
+    def _augment(self, row: Row, heavy: bool) -> tuple[tuple[Path, Plan], Tensor, Tensor]:
+        plan, labels, boxes = self.transforms.plan(row.width, row.height, row.labels, row.boxes, heavy)
         return (row.path, plan), labels, boxes
 
 

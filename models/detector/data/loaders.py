@@ -13,13 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from models.detector.data.batch import Batch
-from models.detector.data.dataset import Collate, Draw, Images, PlannedBatch, Plans
+from models.detector.data.batch import Batch, Target
+from models.detector.data.dataset import Collate, Draw, Images, PlannedBatch, Plans, RenderedImages
 from models.detector.data.decoders import NvJpeg
 from models.detector.data.render import render
 from models.detector.data.schedule import Schedule
 from models.detector.data.table import Table
-from models.detector.data.transforms import Transforms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,18 +101,17 @@ class Loader:
         dataset: Callable[..., Dataset[Any]],
         collate: Callable[..., Any],
         *,
-        tuned: bool,
+        persistent: bool,
         pin: bool = False,
     ) -> DataLoader[Any]:
         settings, parallel = self.settings, self.settings.workers > 0
-        transforms = Transforms(self.schedule.size, training=settings.training, quick_crop=tuned)
         return DataLoader(
-            dataset(self.table, self.schedule, transforms, settings.seed),
+            dataset(self.table, self.schedule, training=settings.training, seed=settings.seed),
             batch_sampler=self._requests,
             collate_fn=collate,
             num_workers=settings.workers,
-            persistent_workers=tuned and parallel,
-            prefetch_factor=4 if tuned and parallel else None,
+            persistent_workers=persistent and parallel,
+            prefetch_factor=4 if persistent and parallel else None,
             pin_memory=pin and settings.device.type == "cuda",
             multiprocessing_context=settings.start_method if parallel else None,
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
@@ -130,7 +128,7 @@ class ReferenceLoader(Loader):
     """A `DataLoader` with its defaults: new workers each epoch, and float32 images from pageable memory."""
 
     def _build(self) -> DataLoader[Batch]:
-        return self._data_loader(Images, self._collate.float32, tuned=False)
+        return self._data_loader(Images, self._collate.float32, persistent=False)
 
     def _batches(self) -> Generator[Batch, None, None]:
         for batch in self._from_workers():
@@ -138,18 +136,19 @@ class ReferenceLoader(Loader):
 
 
 class TunedLoader(Loader):
-    """Persistent workers, prefetch 4, and uint8 images from pinned memory."""
+    """Persistent workers, prefetch 4, uint8 images from pinned memory, and no work on unseen pixels."""
 
     def _build(self) -> DataLoader[Batch]:
         # With a whole batch each, the workers would deliver nothing until all deliver at once. Sharing
         # the first round's batches brings them one by one, so that training starts early.
         self._requests.shared_batches = self.settings.workers
-        return self._data_loader(Images, self._collate.uint8, tuned=True, pin=True)
+        return self._data_loader(RenderedImages, self._collate.uint8, persistent=True, pin=True)
 
     def _batches(self) -> Generator[Batch, None, None]:
         pieces = self._from_workers()
         for size in self._requests.sizes():
-            images, targets = [], []
+            images = []
+            targets: list[Target] = []
             while len(targets) < size:
                 piece = next(pieces)
                 images.append(piece.images.to(self.settings.device, non_blocking=True))
@@ -172,7 +171,7 @@ class GpuLoader(Loader):
         wait([future for _, future in self._ahead])
 
     def _build(self) -> DataLoader[PlannedBatch]:
-        return self._data_loader(Plans, self._collate.plans, tuned=True)
+        return self._data_loader(Plans, self._collate.plans, persistent=True)
 
     def _decode(self, group: list[PlannedBatch]) -> list[Tensor]:
         return self.decoder([path.read_bytes() for batch in group for path in batch.paths])

@@ -1,7 +1,7 @@
 """The training transforms, in two forms that make the same random choices.
 
-`Transforms.apply` works on a Pillow image. `Transforms.plan` moves the boxes only, and says what is to be
-done with the pixels, for `render.py` to do on a GPU.
+`Transforms.apply` is torchvision's pipeline. `Transforms.plan` moves the boxes only, and says what is to be
+done with the pixels, for `render.py` to do on a GPU or `render_pillow.py` on a CPU.
 """
 
 import contextlib
@@ -56,12 +56,12 @@ def seeded(seed: int) -> Iterator[None]:
 class Transforms:
     """Boxes go in as corners in pixels, and come out as centre and size in [0, 1]."""
 
-    def __init__(self, size: int, *, training: bool = True, quick_crop: bool = False) -> None:
+    def __init__(self, size: int, *, training: bool = True) -> None:
         self.size, self.training = size, training
         self._distort = v2.RandomPhotometricDistort(p=0.5)
         self._zoom_out = v2.RandomZoomOut(fill=0, p=0.5)
-        self._iou_crop = QuickIoUCrop() if quick_crop else v2.RandomIoUCrop()
-        self._maybe_crop = v2.RandomApply([self._iou_crop], p=0.8)
+        self._crop = v2.RandomApply([v2.RandomIoUCrop()], p=0.8)
+        self._quick_crop = QuickIoUCrop()
         self._flip = v2.RandomHorizontalFlip()
         self._resize = v2.Resize((size, size))
 
@@ -69,7 +69,7 @@ class Transforms:
         self, image: Image.Image, labels: Tensor, boxes: Tensor, heavy: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The image as uint8 [3, size, size], and the labels and boxes that are left."""
-        steps = [self._distort, self._zoom_out, self._maybe_crop] if self.training and heavy else []
+        steps = [self._distort, self._zoom_out, self._crop] if self.training and heavy else []
         steps += [self._flip, self._resize] if self.training else [self._resize]
         image, moved = v2.Compose(steps)(image, _on_canvas(boxes, image.width, image.height))
         return v2.functional.pil_to_tensor(image), *self._finish(labels, moved)
@@ -85,8 +85,8 @@ class Transforms:
                 zoom = self._zoom_out.make_params([moved])
                 moved = self._zoom_out.transform(moved, zoom)
                 left, top = -zoom["padding"][0], -zoom["padding"][1]
-            if torch.rand(1) < self._maybe_crop.p and (crop := self._iou_crop.make_params([moved])):
-                moved = self._iou_crop.transform(moved, crop)
+            if torch.rand(1) < self._crop.p and (crop := self._quick_crop.make_params([moved])):
+                moved = self._quick_crop.transform(moved, crop)
                 left, top = left + crop["left"], top + crop["top"]
         flip = self.training and bool(torch.rand(1) < self._flip.p)
         if flip:
