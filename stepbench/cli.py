@@ -17,6 +17,7 @@ COMMANDS = {
     "show": "print a saved result, or turn it into a page",
     "history": "measure each commit of a range, into asv's files",
     "site": "build the web site of the history",
+    "bisect": "find the commit that brought a regression",
     "ddp": "data-parallel throughput; also runs under torchrun",
     "prune": "drop unused device code from static CUDA libraries",
     "doctor": "what this machine has and lacks, and what will make its timings noisy",

@@ -1,6 +1,5 @@
 """Watches the machine while steps are timed, and says when it makes the figure doubtful."""
 
-import contextlib
 import statistics
 import threading
 import time
@@ -39,18 +38,11 @@ class Watch:
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self.conditions: dict[str, Any] = {}
 
-    def _members(self) -> list[psutil.Process]:
-        return [member for group in self._groups for member in group.members()]
-
     def _others_seconds(self) -> float:
-        own = time.process_time()
-        for member in self._members():
-            with contextlib.suppress(psutil.Error):
-                own += sum(member.cpu_times()[:4])
-        return busy_seconds() - own
+        return busy_seconds() - time.process_time() - sum(group.cpu_seconds() for group in self._groups)
 
     def _sample(self) -> None:
-        own = {member.pid for member in self._members()}
+        own = {member.pid for group in self._groups for member in group.members()}
         while self._uuid and (state := gpu.state(self._uuid, own, len(self._groups))):
             self._states.append(state)
             if self._done.wait(_PERIOD):

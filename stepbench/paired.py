@@ -1,7 +1,9 @@
 """The one paired comparison of two sides: pairs of fresh workers whose steps alternate."""
 
 import dataclasses
+import itertools
 import math
+import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -15,11 +17,14 @@ from stepbench import conditions, sequential
 from stepbench.environment import cores
 from stepbench.measure import Plan, note_failure
 from stepbench.record import Result
-from stepbench.side import Side, Worker, WorkerError
+from stepbench.side import MALLOC, Side, Worker, WorkerError
 
 _TURN_SECONDS = 0.01  # long enough that waking a worker is no part of it
 _FEWEST_BLOCKS, _FEWEST_SECONDS, _MOST_SECONDS = 3, 1.5, 6.0
 _PROFILED_SECONDS = 0.3
+_BACKGROUND = 0.025  # above the rounding of the kernel's CPU times
+# On small pages, which cache lines a process's tensors share is luck that lasts its whole life.
+_HUGE_PAGES = f"{MALLOC}:glibc.malloc.hugetlb=1"
 
 
 @dataclass
@@ -27,9 +32,16 @@ class Trial:
     """What one worker gave."""
 
     seconds: list[float] = field(default_factory=list)
+    queued: list[float] = field(default_factory=list)
+    """For each step, the seconds that other programs held its core. Empty where that cannot be told."""
     outputs: list[Any] = field(default_factory=list)
     sync_sites: dict[str, int] = field(default_factory=dict)
     peak_bytes: int = 0
+
+    def own_seconds(self) -> list[float]:
+        return (
+            [s - q for s, q in zip(self.seconds, self.queued, strict=True)] if self.queued else self.seconds
+        )
 
 
 @dataclass
@@ -41,7 +53,10 @@ class Pair:
     wall_seconds: float = 0
 
     def log_ratios(self) -> list[float]:
-        return sequential.block_log_ratios(self.base.seconds, self.head.seconds, self.block)
+        return sequential.block_log_ratios(self.base.own_seconds(), self.head.own_seconds(), self.block)
+
+    def total_log_ratio(self) -> float:
+        return math.log(sum(self.head.own_seconds()) / sum(self.base.own_seconds()))
 
 
 @dataclass
@@ -65,9 +80,7 @@ class Comparison:
 
     def total_log_ratios(self) -> list[float]:
         """The same from total times, which are noisier but see a stall in every tenth step."""
-        return [
-            math.log(statistics.fmean(p.head.seconds) / statistics.fmean(p.base.seconds)) for p in self.pairs
-        ]
+        return [pair.total_log_ratio() for pair in self.pairs]
 
     def ratio(self) -> float | None:
         """Head's time over base's."""
@@ -97,7 +110,8 @@ class _Runner:
     def __init__(self, role: str, side: Side, result: Result, stack: ExitStack, timeout: float) -> None:
         self.role, self.trial = role, Trial()
         self.result = dataclasses.replace(result)
-        self.worker = stack.enter_context(Worker(side, timeout))
+        steady = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES), **side.environment}
+        self.worker = stack.enter_context(Worker(dataclasses.replace(side, environment=steady), timeout))
 
     def receive(self) -> Any:
         try:
@@ -158,16 +172,28 @@ def _quietest_core() -> int:
 def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
     """Run ABBA blocks until the ratio is known to `precision`, within limits. Returns the block size."""
     turn = min(math.ceil(_TURN_SECONDS / max(first.step_seconds, second.step_seconds)), 200)
-    core, start = _quietest_core(), time.monotonic()
-    while True:
+    core, start, both = _quietest_core(), time.monotonic(), (first, second)
+    background = [runner.worker.group.background_seconds() for runner in both]
+    samples: dict[_Runner, list[tuple[float, float]]] = {first: [], second: []}
+    for blocks in itertools.count(1):
         for runner in (first, second, second, first):
             with runner.awake():
-                runner.trial.seconds += runner.call("take_turn", steps=turn, core=core)
-        ratios = sequential.block_log_ratios(first.trial.seconds, second.trial.seconds, 2 * turn)
-        elapsed = time.monotonic() - start
-        enough = len(ratios) >= _FEWEST_BLOCKS and elapsed >= _FEWEST_SECONDS
-        if enough and (elapsed >= _MOST_SECONDS or sequential.median_error(ratios) <= precision):
-            return 2 * turn
+                samples[runner] += runner.call("take_turn", steps=turn, core=core)
+        if blocks < _FEWEST_BLOCKS or (elapsed := time.monotonic() - start) < _FEWEST_SECONDS:
+            continue
+        # A step with threads or processes of its own may be queueing behind those, and on a GPU the
+        # queueing overlaps the work. Only otherwise is it all the fault of other programs.
+        alone = first.worker.side.device == "cpu" and all(
+            runner.worker.group.background_seconds() - before < _BACKGROUND * elapsed
+            for runner, before in zip(both, background, strict=True)
+        )
+        for runner in both:
+            runner.trial.seconds = [seconds for seconds, _ in samples[runner]]
+            runner.trial.queued = [queued for _, queued in samples[runner] if alone]
+        error = sequential.median_error(Pair(first.trial, second.trial, 2 * turn).log_ratios())
+        if elapsed >= _MOST_SECONDS or error <= precision:
+            break
+    return 2 * turn
 
 
 class Comparer:

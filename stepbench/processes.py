@@ -44,6 +44,24 @@ class ProcessGroup:
         except psutil.Error:
             return []
 
+    def cpu_seconds(self) -> float:
+        """Of all members, and of the children that they have waited for."""
+        seconds = 0.0
+        for member in self.members():
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(member.cpu_times()[:4])
+        return seconds
+
+    def background_seconds(self) -> float:
+        """CPU time outside the command's main thread."""
+        try:
+            threads = psutil.Process(self.process.pid).threads()
+        except psutil.Error:
+            return 0
+        return self.cpu_seconds() - sum(
+            t.user_time + t.system_time for t in threads if t.id == self.process.pid
+        )
+
     def pause(self) -> None:
         os.killpg(self._guard.pid, signal.SIGSTOP)
         os.kill(self._guard.pid, signal.SIGCONT)

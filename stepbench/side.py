@@ -25,6 +25,9 @@ spec.loader.exec_module(sys.modules["stepbench"])
 from stepbench.worker.serve import serve
 serve(int(sys.argv[2]), sys.argv[3])
 """
+# glibc tunes these thresholds from a process's first allocations, and whether it then hands a step's
+# tensors back to the kernel each time is a lottery worth 20% on a CPU. Fixed, it keeps what was freed.
+MALLOC = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={64 << 30}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,8 @@ class Worker:
         self.side, self._timeout, self._born = side, timeout, time.monotonic()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
         self._pipe, theirs = Pipe()
-        environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
+        steady = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": MALLOC}
+        environment = {**steady, **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
         if side.threads is not None:
             environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(side.threads))
         request = json.dumps(dataclasses.asdict(side), default=str)

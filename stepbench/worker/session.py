@@ -25,7 +25,7 @@ from stepbench.side import Side
 from stepbench.worker import outputs, suites, syncs, trace, workload
 from stepbench.worker.compiling import CompileWatch
 from stepbench.worker.imports import Checkout
-from stepbench.worker.timer import slowed, time_call
+from stepbench.worker.timer import QueueClock, slowed, time_call
 
 _OUTPUT_STEPS = 5
 
@@ -140,22 +140,32 @@ class Session:
         gc.collect()  # or set-up's garbage is collected in a timed step
         return dict(sites.most_common())
 
+    def _timed_step(self) -> float:
+        share = self.side.slowdown
+        return self.advance(slowed(self.step.run, self.device, share) if share else None)[0]
+
     def time_steps(self, at_least: int, seconds: float = 0, at_most: int = 2000) -> list[float]:
         samples: list[float] = []
         until = time.monotonic() + seconds
-        run = slowed(self.step.run, self.device, self.side.slowdown) if self.side.slowdown else None
         with self.compiles.forbidding():
             while len(samples) < at_least or (len(samples) < at_most and time.monotonic() < until):
-                samples.append(self.advance(run)[0])
+                samples.append(self._timed_step())
         return samples
 
-    def take_turn(self, steps: int, core: int) -> list[float]:
-        """Time steps that start on `core`: cores differ in speed, so both sides of a pair use the same."""
+    def take_turn(self, steps: int, core: int) -> list[tuple[float, float]]:
+        """Each step's seconds, and how many of them it spent queueing for a core."""
+        # Cores differ in speed, so both sides start on the same. Confining them to it would slow a
+        # step that uses several.
         if hasattr(os, "sched_setaffinity") and core in (allowed := os.sched_getaffinity(0)):
-            # Move there without being confined, which would slow a step that uses several cores.
             os.sched_setaffinity(0, {core})
             os.sched_setaffinity(0, allowed)
-        return self.time_steps(steps)
+        samples = []
+        with self.compiles.forbidding():
+            for _ in range(steps):
+                clock = QueueClock()
+                seconds = self._timed_step()
+                samples.append((seconds, clock.within(seconds)))
+        return samples
 
     def summarize(self) -> dict[str, Any]:
         """What is known once the timed steps are done."""
