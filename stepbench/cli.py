@@ -14,6 +14,8 @@ COMMANDS = {
     "list": "names, options and their defaults; why a benchmark cannot run here",
     "gate": "judge HEAD (default: the working tree) against BASE",
     "profile": "time by stage",
+    "recipe": "which of a benchmark's speed-ups pay, alone and together",
+    "sweep": "which micro-batch is best, and what runs at that rate cost",
     "show": "print a saved result, or turn it into a page",
     "history": "measure each commit of a range, into asv's files",
     "site": "build the web site of the history",

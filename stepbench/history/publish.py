@@ -48,7 +48,7 @@ def _branches(top: Path, configured: list[str | None], commits: set[str]) -> tup
     others = git.git(top, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/remotes")
     chosen: list[str] = []
     held: set[str] = set()
-    for branch in [*first, *others.splitlines()]:
+    for branch in dict.fromkeys([*first, *others.splitlines()]):
         if branch not in first and held == commits:
             break
         found = commits & {*git.git(top, "rev-list", "--first-parent", git.resolve(top, branch)).split()}
