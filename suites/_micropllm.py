@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 import stepbench
 from stepbench import option
+from suites import _micropllm_switches
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +22,7 @@ _LARGEST_VOCABULARY = 1 << 21
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(_micropllm_switches.SwitchOptions):
     tokens: Path | None = option(None, "a token file or a folder of shards; generated tokens if none")
     vocab_size: int = option(32_000, "ids must be below this", minimum=2, maximum=_LARGEST_VOCABULARY)
     width: int = option(768, "of the residual stream", small=128, smoke=16, minimum=2)
@@ -61,6 +62,8 @@ def trainer(ctx: stepbench.Context[Options], *, graphs: bool = True) -> Trainer:
     dtype = torch.bfloat16 if precision(ctx) == "bf16" else torch.float32
     arguments = config(ctx.options), ctx.device, dtype, ctx.mark
     torch.manual_seed(ctx.seed)
+    if ctx.variant == "reference" and _micropllm_switches.changed(ctx.options):
+        return _micropllm_switches.trainer(ctx, config(ctx.options), dtype)
     if ctx.variant == "reference":
         return Reference(*arguments)
     if ctx.variant == "stock":

@@ -4,16 +4,17 @@ import os
 import shutil
 
 import stepbench
-from suites import _micropllm, _micropllm_ddp
+from suites import _micropllm, _micropllm_ddp, _micropllm_switches
 from suites._micropllm import Options
 
 
 def _no_compiler(ctx: stepbench.Context[Options]) -> str | None:
-    if ctx.variant == "stock" and ctx.device.type == "cpu":
+    compiled = ctx.options.compile != "off"
+    if (ctx.variant == "stock" or compiled) and ctx.device.type == "cpu":
         compiler = os.environ.get("CXX", "g++")
         if not shutil.which(compiler):
             return f"torch.compile needs a C++ compiler, and {compiler} was not found (install it or set CXX)"
-    if ctx.variant != "reference" and ctx.device.type == "cuda":
+    if (ctx.variant != "reference" or compiled) and ctx.device.type == "cuda":
         compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
         if not any(map(shutil.which, compilers)):
             return f"Triton needs a C compiler, and {compilers[0]} was not found (install it or set CC)"
@@ -21,7 +22,13 @@ def _no_compiler(ctx: stepbench.Context[Options]) -> str | None:
     return None
 
 
-@stepbench.benchmark(unit="tok", variants=["reference", "stock", "tuned"], options=Options, unavailable=_no_compiler)
+@stepbench.benchmark(
+    unit="tok",
+    variants=["reference", "stock", "tuned"],
+    options=Options,
+    unavailable=lambda ctx: _micropllm_switches.unavailable(ctx) or _no_compiler(ctx),
+    switches=_micropllm_switches.SWITCHES,
+)
 def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
     """One optimiser step of a small language model, from reading tokens to AdamW."""
     batches, digest = _micropllm_ddp.data(ctx)
@@ -36,7 +43,7 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
         run=run,
         items=tokens,
         flops=tokens * trainer.model.config.flops_per_token,
-        precision=_micropllm.precision(ctx),
+        precision=_micropllm_switches.peak(ctx, _micropllm.precision(ctx)),
         workload={"tokens": digest},
         parallel=_micropllm_ddp.parallel(trainer, batches),
     )

@@ -1,0 +1,147 @@
+"""The step with each of the usual speed-ups on a switch of its own, to measure what each is worth."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, activate_flash_attention_impl, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from models.micropllm.model import NORM_EPS, Config, MicroPLLM
+from models.micropllm.training import BETAS, EPS, LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Mark, Trainer
+
+_BACKENDS = {
+    "math": SDPBackend.MATH,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    **dict.fromkeys(("flash2", "flash3", "flash4"), SDPBackend.FLASH_ATTENTION),
+}
+_FLASH_PACKAGES = {"flash3": "FA3", "flash4": "FA4"}
+_COMPILE_MODES = {"default": "default", "cuda_graphs": "reduce-overhead", "max-autotune": "max-autotune"}
+
+
+class Unsupported(RuntimeError):
+    """A kernel that was asked for cannot run here."""
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """The defaults compute what the reference does, in the same way."""
+
+    compile: Literal["off", "default", "cuda_graphs", "max-autotune"] = "off"
+    attention: Literal["auto", "math", "efficient", "flash2", "cudnn", "flash3", "flash4"] = "auto"
+    norm: Literal["torch", "liger"] = "torch"
+    cross_entropy: Literal["torch", "liger", "liger_fused"] = "torch"
+    allow_tf32: bool = False
+    checkpointing: bool = True
+    fused_adamw: bool = False
+
+
+class Pinned(nn.Module):
+    """Attention that uses one kernel or fails.
+
+    The choice is made inside the forward pass so that it holds when a block is recomputed, and is part
+    of the graph that torch.compile caches by.
+    """
+
+    def __init__(self, attention: nn.Module, backend: SDPBackend) -> None:
+        super().__init__()
+        self.attention, self.backend = attention, backend
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        with sdpa_kernel(self.backend):
+            return self.attention(x, cos, sin)
+
+
+class SwitchableModel(MicroPLLM):
+    def __init__(self, config: Config, speedups: Speedups) -> None:
+        super().__init__(config, checkpointed=speedups.checkpointing)
+        self.criterion: nn.Module | None = None
+        self.fused_head = speedups.cross_entropy == "liger_fused"
+        if speedups.attention != "auto":
+            for block in self.blocks:
+                block.attn = Pinned(block.get_submodule("attn"), _BACKENDS[speedups.attention])
+        if speedups.norm == "liger":
+            from liger_kernel.transformers import LigerRMSNorm
+
+            for name in [name for name, module in self.named_modules() if isinstance(module, nn.RMSNorm)]:
+                self.set_submodule(name, LigerRMSNorm(config.width, NORM_EPS))
+        if speedups.cross_entropy != "torch":
+            from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+
+            self.criterion = (
+                LigerFusedLinearCrossEntropyLoss() if self.fused_head else LigerCrossEntropyLoss()
+            )
+
+    def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        if self.criterion is None or targets is None:
+            return super().forward(inputs, targets)
+        rope = self.cos[: inputs.shape[1]], self.sin[: inputs.shape[1]]
+        x = self.tok_emb(inputs)
+        for block in self.blocks:
+            x = checkpoint(block, x, *rope, use_reentrant=False) if self.checkpointed else block(x, *rope)
+        x = self.ln_f(x).flatten(0, 1)
+        if self.fused_head:
+            return self.criterion(self.lm_head.weight, x, targets.flatten())
+        return self.criterion(self.lm_head(x), targets.flatten())
+
+
+def _claim_attention(name: str, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+    """Put the named kernel behind PyTorch's attention, and see that it takes this model's heads."""
+    try:
+        if name in _FLASH_PACKAGES:
+            activate_flash_attention_impl(_FLASH_PACKAGES[name])
+        shape = 1, config.n_heads, config.context, config.head_size
+        q = torch.zeros(shape, device=device, dtype=dtype, requires_grad=True)
+        with sdpa_kernel(_BACKENDS[name]):
+            F.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ImportError) as error:
+        case = f"heads of {config.head_size} channels in {dtype}"
+        raise Unsupported(f"{name} attention does not run here on {case}: {error}") from error
+
+
+class Switchable(Trainer):
+    """TF32 and FlashAttention-3 or -4 are settings of the whole process, and stay set."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: torch.device,
+        dtype: torch.dtype,
+        mark: Mark,
+        speedups: Speedups,
+    ) -> None:
+        if speedups.attention != "auto":
+            _claim_attention(speedups.attention, config, device, dtype)
+        torch.backends.cuda.matmul.allow_tf32 = speedups.allow_tf32
+        super().__init__(SwitchableModel(config, speedups).to(device), dtype, mark)
+        if speedups.compile != "off":
+            self.module = torch.compile(self.model, mode=_COMPILE_MODES[speedups.compile], dynamic=False)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(),
+            LEARNING_RATE,
+            BETAS,
+            EPS,
+            WEIGHT_DECAY,
+            fused=speedups.fused_adamw or None,
+        )
+        self.graphs = device.type == "cuda" and speedups.compile in ("cuda_graphs", "max-autotune")
+        if self.graphs:
+            # A replay overwrites the graph's outputs, so accumulated gradients need storage of their own.
+            for parameter in self.model.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        if self.graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        return self.module(inputs, targets)
+
+    def update(self) -> None:
+        self.mark("optimiser")
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=not self.graphs)
