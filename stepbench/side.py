@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any, Self
@@ -41,6 +41,8 @@ class Side:
     seed: int = 0
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    wrapper: Sequence[str] = ()
+    """A command that the worker is started through, such as a sandbox."""
     slowdown: float = 0
     """For calibration: the share by which every timed step is made longer."""
 
@@ -68,6 +70,7 @@ class Worker:
         with theirs:
             self.group = ProcessGroup(
                 [
+                    *side.wrapper,
                     sys.executable,
                     "-P",
                     "-c",

@@ -17,7 +17,7 @@ def groups(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def speed_ups(results: Sequence[Result]) -> dict[str, float]:
     """Each variant's throughput over that of the first variant that ran."""
-    ratios = {}
+    ratios: dict[str, float] = {}
     for group in groups(results).values():
         rates = {result.name: result.throughput for result in group if result.throughput}
         if len(rates) > 1:
@@ -80,7 +80,7 @@ def extras(result: Result) -> list[str]:
 
 def problems(results: Sequence[Result]) -> list[tuple[str, str]]:
     """(level, text), with one line for all the benchmarks that share a cause."""
-    names = defaultdict(list)
+    names: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for result in results:
         if result.status != "ok":
             names[result.status, result.reason].append(result.name)

@@ -89,8 +89,8 @@ class Checkout:
                 return spec
         for place in _locations(usual):
             if moved := self._moved(place):
-                if spec := PathFinder.find_spec(name, [str(moved.parent)]):
-                    return spec
+                if counterpart := PathFinder.find_spec(name, [str(moved.parent)]):
+                    return counterpart
                 raise ModuleNotFoundError(f"No module named {name!r} in this commit", name=name)
         return usual
 
