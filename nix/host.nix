@@ -55,12 +55,11 @@ let
     echo 'runHook() { eval "''${!1}"; }' > "$out/setup"
   '';
 
-  cudaHome = head (filter (root: root != "") [ (getEnv "CUDA_HOME") "/usr/local/cuda" ]);
-  cudaFiles =
-    folders: names: filter pathExists (builtins.concatMap (folder: map (name: "${cudaHome}/${folder}/${name}") names) folders);
-  staticLibraries = filter (found: found != [ ]) (
-    map (name: cudaFiles [ "lib64" "targets/x86_64-linux/lib" "lib" ] [ "lib${name}_static.a" ]) [ "cublas" "cublasLt" "curand" ]
-  );
+  cudaHome = if getEnv "CUDA_HOME" != "" then getEnv "CUDA_HOME" else "/usr/local/cuda";
+  inToolkit = paths: filter pathExists (map (path: "${cudaHome}/${path}") paths);
+  libraryFolder = head (inToolkit [ "targets/x86_64-linux/lib" ] ++ [ "${cudaHome}/lib64" ]);
+  staticLibraries = map (name: "${libraryFolder}/lib${name}_static.a") [ "cublas" "cublasLt" "curand" ];
+  present = filter pathExists staticLibraries;
 in
 if builtins.substring 0 1 python != "/" || !pathExists python then
   unfit "there is no ${python}"
@@ -96,15 +95,12 @@ else
         }
       );
 
-    cuda =
-      if staticLibraries == [ ] then
-        throw "stepbench: no static cuBLAS or cuRAND under ${cudaHome}; set CUDA_HOME"
-      else
-        rec {
-          libraries = map head staticLibraries;
-          attrs = {
-            CUDA_HOME = cudaHome;
-            hostFiles = map (hashFile "sha256") (libraries ++ cudaFiles [ "bin" ] [ "nvprune" "cuobjdump" ]);
-          };
-        };
+    cuda = {
+      # With none there, it is the build that fails and names one, so `nix flake check` still evaluates.
+      libraries = if present == [ ] then staticLibraries else present;
+      attrs = {
+        CUDA_HOME = cudaHome;
+        hostFiles = map (hashFile "sha256") (present ++ inToolkit [ "bin/nvprune" "bin/cuobjdump" ]);
+      };
+    };
   }
