@@ -1,6 +1,6 @@
 """Data-parallel work as ordinary benchmarks, for the gate and the history. See docs/ddp.md."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import stepbench
@@ -38,15 +38,17 @@ def _world(ctx: stepbench.Context[Any]) -> int:
     return ctx.options.ranks or cards
 
 
+def _no_tuned_step(ctx: stepbench.Context[StepOptions]) -> str | None:
+    return micropllm.train.unavailable and micropllm.train.unavailable(replace(ctx, variant="tuned"))
+
+
 def _train(ctx: stepbench.Context[StepOptions]) -> Any:
-    return micropllm.train(ctx)
+    return micropllm.train(replace(ctx, variant="tuned"))
 
 
-@stepbench.benchmark(
-    unit="tok", variants=["reference", "tuned"], options=StepOptions, unavailable=micropllm.train.unavailable
-)
+@stepbench.benchmark(unit="tok", options=StepOptions, unavailable=_no_tuned_step)
 def step(ctx: stepbench.Context[StepOptions]) -> stepbench.Step:
-    """MicroPLLM's step under DistributedDataParallel, each rank with the same amount of work."""
+    """MicroPLLM's tuned step under DistributedDataParallel, each rank with the same amount of work."""
     from stepbench.ddp.team import together
 
     return together(_train, ctx, (ctx.options.micro_batch * ctx.options.accum,) * _world(ctx))

@@ -33,21 +33,26 @@ class Link:
         self.rank, self.world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         self.store = of_this_attempt(dist.TCPStore(*address, timeout=datetime.timedelta(minutes=5)))
-        self._gathers = 0
+        self._gathers, self._posting = 0, threading.Lock()
         self._state: dict[str, Any] = {"task": 0, "doing": "starting", "slow": True, "idle": False}
         threading.Thread(target=self._beat, daemon=True).start()
 
     def begin(self, doing: str, *, slow: bool = False) -> None:
         """Restart the supervisor's clock. A `slow` task may compile, and gets the longer time limit."""
         self._state = {"task": self._state["task"] + 1, "doing": doing, "slow": slow, "idle": False}
+        self._post()
 
-    def _beat(self) -> None:
-        while True:
+    def _post(self) -> None:
+        with self._posting:
             group = dist.group.WORLD
             # A rank that holds the others up has entered fewer collectives than they have.
             collectives = group._get_sequence_number_for_group() if group else 0
             state = self._state | {"collectives": collectives, "beat": time.monotonic()}
             self.store.set(f"state/{self.rank}", json.dumps(state))
+
+    def _beat(self) -> None:
+        while True:
+            self._post()
             time.sleep(BEAT_SECONDS)
 
     def _await(self, keys: list[str]) -> None:

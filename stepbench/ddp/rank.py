@@ -26,7 +26,7 @@ from stepbench.worker.serve import describe
 from stepbench.worker.session import Session
 
 _SOLO_STEPS = 10
-_TRIAL_STEPS = 7
+_TRIAL_WARMUP, _TRIAL_STEPS, _TRIAL_SECONDS = 2, 5, 0.7
 _USABLE_MEMORY = 0.9  # the rest is for the communicator, and for fragmentation
 
 
@@ -148,14 +148,18 @@ class _Rank:
         def passes() -> object:
             return [step.accumulate(step.module, 1 / share.accum) for _ in range(share.accum)]
 
-        samples = []
-        for index in range(2 + _TRIAL_STEPS):
-            self.link.begin(f"trying a micro-batch of {size}", slow=index < 2)
+        def one(slow: bool) -> tuple[float, float]:
+            self.link.begin(f"trying a micro-batch of {size}", slow=slow)
             passed = self.session.advance(lambda: self.brake.run(passes))[0]
-            samples.append(
-                (passed / share.accum, self.session.advance(lambda: self.brake.run(step.update))[0])
-            )
-        seconds, update_seconds = map(statistics.median, zip(*samples[2:], strict=True))
+            return passed / share.accum, self.session.advance(lambda: self.brake.run(step.update))[0]
+
+        for _ in range(_TRIAL_WARMUP):
+            one(slow=True)
+        samples: list[tuple[float, float]] = []
+        until = time.monotonic() + _TRIAL_SECONDS
+        while len(samples) < _TRIAL_STEPS or (time.monotonic() < until and len(samples) < 10 * _TRIAL_STEPS):
+            samples.append(one(slow=False))
+        seconds, update_seconds = map(statistics.median, zip(*samples, strict=True))
         # DistributedDataParallel keeps a copy of the gradients, and two while it rearranges its buckets.
         peak = max(self.session.memory().values()) + 2 * gradient_bytes(step.module)
         return probe.Trial(seconds, update_seconds, peak)

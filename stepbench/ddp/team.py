@@ -50,6 +50,11 @@ class _Member:
         self.replica = Replica(self.step, ctx) if self.step.parallel else None
         self.run = self.replica.step if self.replica else self.step.run
 
+    def close(self) -> None:
+        if self.step.close:
+            self.step.close()
+        dist.destroy_process_group()
+
     def metrics(self) -> dict[str, float | str]:
         found = dict(self.step.metrics()) if self.step.metrics else {}
         return found | ({"weight_spread": self.replica.verify()} if self.replica else {})
@@ -74,6 +79,10 @@ def _step(session: Session) -> Any:
 
 def _metrics(session: Session) -> None:
     _member.metrics()
+
+
+def _close(session: Session) -> None:
+    _member.close()
 
 
 class _Team:
@@ -128,7 +137,8 @@ def together(set_up: SetUp, ctx: Context[Any], shares: tuple[int, ...]) -> Step:
             unmarked = dataclasses.replace(theirs, mark=Context.mark)
             helper.send(f"{__name__}:_join", pickled=pickle.dumps((set_up, unmarked, meeting_file)).hex())
         member, _ = team.alongside(lambda: _Member(set_up, contexts[0], meeting_file))
-        stack.callback(dist.destroy_process_group)
+        stack.callback(team.alongside, member.close)
+        stack.callback(team.tell, "_close")
         close = stack.pop_all().close
 
     def run() -> object:

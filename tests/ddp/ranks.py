@@ -12,10 +12,12 @@ import torch._dynamo
 import torch.distributed as dist
 
 import stepbench
+from models.detector import synthetic
+from models.detector.data.batch import Target
 from stepbench import options
 from stepbench.ddp.launch import loopback
 from stepbench.ddp.replica import Replica
-from suites import micropllm
+from suites import detector, micropllm
 
 CPU = torch.device("cpu")
 SPLITS = {2: [(3, 1), (1, 4)], 3: [(4, 3), (4, 2), (3, 1)]}
@@ -29,10 +31,11 @@ def distance(a, b):
     return ((a - b).norm() / b.norm()).item()
 
 
-def language_model(variant, micro_batch, accum, **placed):
-    given = {"micro_batch": str(micro_batch), "accum": str(accum), "vocab_size": "97"}
-    chosen = options.resolve(micropllm.train.options, "smoke", given)
-    ctx = stepbench.Context(device=CPU, options=chosen, size="smoke", variant=variant, **placed)
+def language_model(variant, device, micro_batch, accum, **placed):
+    size = "smoke" if device == CPU else "small"  # the smallest that the GPU kernels take
+    given = {"micro_batch": str(micro_batch), "accum": str(accum), "vocab_size": "256"}
+    chosen = options.resolve(micropllm.train.options, size, given)
+    ctx = stepbench.Context(device=device, options=chosen, size=size, variant=variant, **placed)
     return ctx, micropllm.train(ctx)
 
 
@@ -46,13 +49,13 @@ def spying(step, gradients):
     return replace(step, parallel=replace(step.parallel, update=update))
 
 
-def joined_batch(variant, rank, world):
+def joined_batch(variant, device, rank, world):
     """Three steps on unequal ranks, against the reference in one process with one micro-batch."""
     shares = tuple(size * accum for size, accum in SPLITS[world])
     ours, theirs = [], []
-    ctx, step = language_model(variant, *SPLITS[world][rank], rank=rank, shares=shares)
+    ctx, step = language_model(variant, device, *SPLITS[world][rank], rank=rank, shares=shares)
     replica = Replica(spying(step, ours), ctx)
-    single = spying(language_model("reference", sum(shares), 1)[1], theirs).parallel
+    single = spying(language_model("reference", device, sum(shares), 1)[1], theirs).parallel
     losses, exchanges = [], []
     for _ in range(3):
         loss = replica.step()
@@ -60,8 +63,30 @@ def joined_batch(variant, rank, world):
         dist.all_reduce(loss)
         losses.append([loss.item(), single.accumulate(single.module, 1.0).item()])
         single.update()
+        # AdamW moves the weights too little to show a step that still uses the old ones.
+        with torch.no_grad():
+            for parameter in (*step.parallel.module.parameters(), *single.module.parameters()):
+                parameter.mul_(1.25)
     errors = [distance(a, b) for a, b in zip(ours, theirs, strict=True)]
     return {"errors": errors, "losses": losses, "exchanges": exchanges, "check": replica.check()}
+
+
+def boxless_rank(variant, rank):
+    """Rank 0 has three images and no box. DDP's usual mean of the ranks' gradients is the yardstick."""
+    if rank == 0:
+        empty = Target(torch.zeros(0, dtype=torch.long), torch.zeros(0, 4))
+        synthetic.targets = lambda images, generator: [empty] * images
+    shares = (3, 2)
+    chosen = options.resolve(detector.train.options, "smoke", {"batch_size": str(shares[rank])})
+    ctx = stepbench.Context(device=CPU, options=chosen, variant=variant, rank=rank, shares=shares)
+    ours, unwrapped = [], detector.train(replace(ctx, shares=(1,))).parallel
+    unwrapped.accumulate(unwrapped.module, 1.0)
+    mean = flat(p.grad for p in unwrapped.module.parameters() if p.requires_grad) / 2
+    dist.all_reduce(mean)
+    replica = Replica(spying(detector.train(ctx), ours), ctx)
+    losses = [replica.step().item() for _ in range(2)]
+    found = {"error": distance(ours[0], mean), "losses": losses, "check": replica.check()}
+    return found | {"exchanges": len(replica.exchange_seconds())}
 
 
 def toy(rank, fault):
@@ -90,24 +115,28 @@ def toy(rank, fault):
     return {"check": replica.check(), "draw": torch.rand(()).item()}
 
 
-def experiments(rank, world):
-    found = {variant: joined_batch(variant, rank, world) for variant in ("reference", "tuned")}
+def experiments(device, rank, world):
+    found = {variant: joined_batch(variant, device, rank, world) for variant in ("reference", "tuned")}
+    if device != CPU:
+        return found
+    if world == 2:
+        found["detector"] = [boxless_rank(variant, rank) for variant in ("reference", "tuned")]
     faults = ("none", "bypass", "bypass on the same data", "one bit", "nan")
     return found | {fault: toy(rank, fault) for fault in faults}
 
 
-def one_rank(rank, world, folder):
+def one_rank(device, rank, world, folder):
     store = dist.FileStore(str(folder / f"store-{world}"), world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
-    (folder / f"{world}-{rank}.json").write_text(json.dumps(experiments(rank, world)))
+    (folder / f"{world}-{rank}.json").write_text(json.dumps(experiments(device, rank, world)))
     dist.destroy_process_group()
 
 
-def main(folder):
+def main(folder, device):
     os.environ.update(loopback())
     for world in SPLITS:
         fork = multiprocessing.get_context("fork").Process
-        processes = [fork(target=one_rank, args=(rank, world, folder)) for rank in range(world)]
+        processes = [fork(target=one_rank, args=(device, rank, world, folder)) for rank in range(world)]
         for process in processes:
             process.start()
         for process in processes:
@@ -115,4 +144,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), torch.device(sys.argv[2]))

@@ -9,13 +9,25 @@ import pytest
 HERE = Path(__file__).resolve().parent
 
 
+def run_ranks(folder, device):
+    """Each rank's findings, by the number of ranks."""
+    environment = os.environ | {"PYTHONPATH": str(HERE.parent.parent), "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, HERE / "ranks.py", folder, device], env=environment, check=True)
+    return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in (2, 3)}
+
+
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    """Each rank's findings, by the number of ranks."""
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": str(HERE.parent.parent), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, HERE / "ranks.py", folder], env=environment, check=True)
-    return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in (2, 3)}
+    return run_ranks(tmp_path_factory.mktemp("ranks"), "cpu")
+
+
+@pytest.mark.gpu
+def test_ranks_that_share_a_card_get_the_gradient_of_the_joined_batch(tmp_path):
+    """In bf16, and for `tuned` from replayed graphs."""
+    for ranks in run_ranks(tmp_path, "cuda:0").values():
+        for variant in (rank[name] for rank in ranks for name in ("reference", "tuned")):
+            assert max(variant["errors"]) < 0.02
+            assert variant["exchanges"] == [1, 1, 1] and variant["check"] == [0, None]
 
 
 @pytest.mark.parametrize("variant", ["reference", "tuned"])
@@ -27,6 +39,13 @@ def test_unequal_ranks_get_the_gradient_of_the_joined_batch_in_one_round(found, 
         assert rank[variant]["check"] == [0, None]
         for ours, single in rank[variant]["losses"]:
             assert ours == pytest.approx(single, rel=1e-6)
+
+
+def test_the_detector_trains_with_a_rank_that_has_no_boxes(found):
+    for variant in (*found[2][0]["detector"], *found[2][1]["detector"]):
+        assert variant["error"] < 1e-5 and min(variant["losses"]) > 0
+        assert variant["check"] == [0, None]
+        assert variant["exchanges"] == 2  # the counts of boxes, and the gradients
 
 
 @pytest.mark.parametrize("world", [2, 3])

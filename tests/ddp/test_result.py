@@ -15,10 +15,20 @@ def rank(items, solo, exchanges, seconds, loss):
     return {
         "facts": facts | {"memory": {"peak": 1}},
         "steps": [{"seconds": s, "loss": loss, "exchanges": exchanges} for s in [50, 20, *seconds]],
-        "solo_items": items, "solo_seconds": [solo], "micro_batch": 1, "accum": items // 100,
-        "host": "<b>", "uuid": None, "device_name": "cpu", "cores": [0, 1], "weight": items / 400,
-        "clocks": {"wall": 1, "own": 1, "busy": 2}, "other_gpu_processes": 0,
-        "gradient_bytes": 8e9, "weight_spread": 0, "fault": None,
+        "solo_items": items,
+        "solo_seconds": [solo],
+        "micro_batch": 1,
+        "accum": items // 100,
+        "host": "<b>",
+        "uuid": None,
+        "device_name": "cpu",
+        "cores": [0, 1],
+        "weight": items / 400,
+        "clocks": {"wall": 1, "own": 1, "busy": 2},
+        "other_gpu_processes": 0,
+        "gradient_bytes": 8e9,
+        "weight_spread": 0,
+        "fault": None,
     }
 
 
