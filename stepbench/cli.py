@@ -20,6 +20,7 @@ COMMANDS = {
     "history": "measure each commit of a range, into asv's files",
     "site": "build the web site of the history",
     "bisect": "find the commit that brought a regression",
+    "experiments": "run branches one after another, and compare them",
     "ddp": "data-parallel throughput; also runs under torchrun",
     "prune": "drop unused device code from static CUDA libraries",
     "doctor": "what this machine has and lacks, and what will make its timings noisy",

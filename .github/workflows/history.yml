@@ -26,6 +26,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 0
+          clean: false # keeps .venv on a runner of your own
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

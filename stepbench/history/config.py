@@ -23,7 +23,6 @@ def _read(path: Path) -> Any:
 
 def _write_own(folder: Path, repository: Repository) -> None:
     """So that plain asv works on this history too, with `--config`."""
-    files.write_text(folder / ".gitignore", "*\n")
     settings = {
         "version": Config.api_version,
         "project": repository.top.name,
@@ -41,12 +40,15 @@ def _write_own(folder: Path, repository: Repository) -> None:
 def load(repository: Repository, results: Path | None = None) -> Any:
     """asv's configuration, with absolute paths."""
     root = repository.top / repository.project
-    path = root / "asv.conf.json"
+    path, home = root / "asv.conf.json", root / ".asv"
     if not path.exists() or _PLUGIN not in _read(path).plugins:
         # One that does not name the plugin is for other benchmarks, whose results are best left alone.
-        path = root / (".asv/stepbench" if path.exists() else ".asv") / "asv.conf.json"
+        home = home / "stepbench" if path.exists() else home
+        path = home / "asv.conf.json"
         if not path.exists():
-            _write_own(path.parent, repository)
+            _write_own(home, repository)
+    if not (home / ".gitignore").exists():
+        files.write_text(home / ".gitignore", "*\n")
     conf = _read(path)
     conf.repo = str(repository.top)
     conf.results_dir = str((results or path.parent / conf.results_dir).resolve())

@@ -90,9 +90,12 @@ def _discover(
     template = _template(Project(repository.top / repository.project))
     env.recorder = Recorder(repository, template, Path(conf.results_dir).resolve())
     log.info("Discovering benchmarks")
-    env.recorder.prepare(commits[0])
+    for entry in env.recorder.prepare(commits[0]):
+        if entry.broken:
+            log.warning(entry.broken)
     patterns = [pattern.replace("/", ".") for pattern in ([regex] if isinstance(regex, str) else regex or [])]
-    benchmarks = Benchmarks(conf, env.recorder.index.values(), regex=patterns)
+    ours = [described for described in env.recorder.index.values() if "benchmark" in described]
+    benchmarks = Benchmarks(conf, ours, regex=patterns)
     benchmarks.save = lambda: store.write_index(env.recorder.folder, env.recorder.index)
     return benchmarks
 
@@ -154,9 +157,10 @@ def _compare(conf: Any, old: str, new: str, **arguments: Any) -> tuple[bool, boo
         return [one for one in found if one.env_name in (arguments["env_names"] or [one.env_name])]
 
     befores, afters = {results.env_name: results for results in stored(old)}, stored(new)
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for after in afters:
-        versions, before = {}, befores.get(after.env_name, after)
+        before = befores.get(after.env_name, after)
+        versions: dict[str, str] = {}
         for name in after.notes:
             if (was := before.definition(name)) and (now := after.definition(name)):
                 if difference := series.difference(was, now):

@@ -28,7 +28,8 @@ _Document = dict[str, Any]
 
 
 def _documents(folder: Path) -> list[_Document]:
-    paths = (path for path in sorted(folder.glob("*/*.json")) if path.name != "machine.json")
+    # By asv's names alone: in a wrong folder, other people's files would be set aside as damaged.
+    paths = sorted(folder.glob("*/" + 8 * "[0-9a-f]" + "-*.json"))
     documents = []
     for document in filter(None, map(store.read_result, paths)):
         rows = {
@@ -141,7 +142,7 @@ def publish(
     documents = sorted(
         (d for d in documents if d["commit_hash"] in held), key=lambda d: position[d["commit_hash"]]
     )
-    benchmarks = _label_series(documents, store.read_index(folder))
+    benchmarks = _label_series(documents, store.read_index(folder)) if documents else {}
     if not benchmarks:
         raise BadInput(f"{folder} holds no figures for this repository: run `stepbench history` first")
     try:

@@ -47,7 +47,7 @@ class Recorder:
             private = {"TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
             yield dataclasses.replace(self.template, project=project, environment=private)
 
-    def prepare(self, commit: str | None, patterns: Sequence[str] = ()) -> None:
+    def prepare(self, commit: str | None, patterns: Sequence[str] = ()) -> list[Entry]:
         """Settle the device and size, learn the benchmarks' names, and refuse wrong names and options."""
         with self.checked_out(commit) as side:
             if not side.project.suites():
@@ -66,6 +66,7 @@ class Recorder:
         for entry in found.entries:
             if not entry.whole_suite:
                 self.index |= {described["name"]: described for described in self._series(entry)}
+        return found.entries
 
     @property
     def environment_name(self) -> str:

@@ -1,0 +1,1 @@
+"""Runs branches one after another and compares them. See docs/experiments.md."""
