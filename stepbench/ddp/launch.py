@@ -76,10 +76,10 @@ def launch(job: Job) -> dict[str, Any]:
             group.close()
         if outcome.exists():
             return json.loads(outcome.read_text())
-        who = "rank 0 died, or torchrun did: it" if len(job.devices) == 1 else "torchrun"
+        who = "rank 0" if len(job.devices) == 1 else "every rank"
         return {
             "status": "error",
-            "reason": f"{who} {cause_of_death(group.process.returncode)} with no result",
+            "reason": f"{who} ended with no result, and torchrun {cause_of_death(group.process.returncode)}",
             "details": (folder / "log").read_text(errors="replace")[-4000:],
         }
 

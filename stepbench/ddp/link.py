@@ -44,7 +44,7 @@ class Link:
 
     def _post(self) -> None:
         with self._posting:
-            group = dist.group.WORLD
+            group: Any = dist.group.WORLD
             # A rank that holds the others up has entered fewer collectives than they have.
             collectives = group._get_sequence_number_for_group() if group else 0
             state = self._state | {"collectives": collectives, "beat": time.monotonic()}

@@ -96,7 +96,6 @@ class _Rank:
 
     def _release(self) -> None:
         self.session.close()
-        self.session._step, self.session.steps_done = None, 0
         # Or each new copy of a compiled model would count towards the limit on recompiles.
         torch.compiler.reset()
         gc.collect()

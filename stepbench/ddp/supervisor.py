@@ -120,6 +120,8 @@ class _Supervisor:
 def supervise(job: Job, say: Callable[[str], None]) -> tuple[dict[str, Any], list[int]]:
     """The fields of the result, and the ranks that are left to report it."""
     rank, local_rank = int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"])
+    # When a supervisor dies torchrun terminates the others, which should first find out which it was.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Worker(job.side_of(rank, local_rank)) as worker, futures.ThreadPoolExecutor(1) as pool:
         call = pool.submit(worker.call, "stepbench.ddp.rank:run", plan=dataclasses.asdict(job.plan))
         try:
