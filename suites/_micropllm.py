@@ -73,10 +73,8 @@ def trainer(ctx: stepbench.Context[Options], *, graphs: bool = True) -> Trainer:
     return Tuned(*arguments, graphs=graphs)
 
 
-def data(
-    ctx: stepbench.Context[Options], rank: int = 0, world: int = 1
-) -> tuple[Iterator[torch.Tensor], str]:
-    """This rank's batches, and a digest of the tokens."""
+def data(ctx: stepbench.Context[Options]) -> tuple[Iterator[torch.Tensor], str]:
+    """The step's batches, and a digest of the tokens."""
     from models import tokens
 
     o = ctx.options
@@ -85,9 +83,7 @@ def data(
             corpus = tokens.generate(o.vocab_size, o.context, ctx.seed)
         else:
             corpus = tokens.open_corpus(o.tokens, o.vocab_size)
-        batches = tokens.batches(
-            corpus, o.accum, o.micro_batch, o.context, seed=ctx.seed, rank=rank, world=world
-        )
+        batches = tokens.batches(corpus, o.accum, o.micro_batch, o.context, seed=ctx.seed)
 
     def checked() -> Iterator[torch.Tensor]:
         # Opening only samples a large corpus, so a bad id can still turn up in a batch.

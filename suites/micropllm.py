@@ -18,7 +18,7 @@ def _no_compiler(ctx: stepbench.Context[Options]) -> str | None:
         compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
         if not any(map(shutil.which, compilers)):
             return f"Triton needs a C compiler, and {compilers[0]} was not found (install it or set CC)"
-        return stepbench.missing("triton")
+        return None if ctx.variant == "tuned" else stepbench.missing("triton")
     return None
 
 
@@ -45,5 +45,6 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
         flops=tokens * trainer.model.config.flops_per_token,
         precision=_micropllm_switches.peak(ctx, _micropllm.precision(ctx)),
         workload={"tokens": digest},
+        metrics=trainer.remarks,
         parallel=_micropllm_ddp.parallel(trainer, batches),
     )

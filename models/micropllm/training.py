@@ -64,6 +64,10 @@ class Trainer:
         """Clip the gradients, apply AdamW and clear them."""
         raise NotImplementedError
 
+    def remarks(self) -> dict[str, str]:
+        """What a reader of this step's time should know."""
+        return {}
+
 
 class Reference(Trainer):
     """Eager, with every block checkpointed, fp32 logits and plain AdamW."""
@@ -101,7 +105,9 @@ class Stock(Trainer):
         super().__init__(MicroPLLM(config).to(device), dtype, mark)
         mode = "reduce-overhead" if graphs and device.type == "cuda" else None
         self.module = torch.compile(self.model, mode=mode, fullgraph=True, dynamic=False)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, BETAS, EPS, WEIGHT_DECAY, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), LEARNING_RATE, BETAS, EPS, WEIGHT_DECAY, fused=True
+        )
         # A replay overwrites the graph's outputs, so accumulated gradients need storage of their own.
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter)

@@ -56,7 +56,7 @@ class Corpus:
                 part = self._load(shard)[start + done - self._starts[shard] :][: length - done]
                 window[done : done + len(part)] = part
                 done += len(part)
-        for place in (windows.argmin(), windows.argmax()):
+        for place in (windows.argmax(), windows.argmin()):
             row, column = divmod(int(place), length)
             self._check(int(windows[row, column]), starts[row] + column)
         return windows
@@ -64,8 +64,8 @@ class Corpus:
     def sample(self) -> NDArray[np.int64]:
         """Evenly spaced windows from the first token to the last: all of a corpus up to half a million."""
         length = min(_WINDOW_TOKENS, len(self))
-        last = _SAMPLE_WINDOWS - 1
-        return self.read([(len(self) - length) * i // last for i in range(_SAMPLE_WINDOWS)], length)
+        count = min(_SAMPLE_WINDOWS, len(self) // length + 1)
+        return self.read([(len(self) - length) * i // (count - 1) for i in range(count)], length)
 
     def digest(self) -> str:
         """Of the length and the sample: constant time, and equal for equal tokens in any format."""
@@ -103,11 +103,11 @@ def generate(vocab_size: int, context: int, seed: int) -> Corpus:
 
 
 def batches(
-    corpus: Corpus, accum: int, micro_batch: int, context: int, *, seed: int, rank: int = 0, world: int = 1
+    corpus: Corpus, accum: int, micro_batch: int, context: int, *, seed: int
 ) -> Iterator[torch.Tensor]:
     """Endless int64 batches [accum, micro_batch, context + 1] from seeded random places.
 
-    The sequences of a step depend on how many all ranks take together, not on how they are divided.
+    The sequences of a step depend on how many there are, not on how they are divided into micro-batches.
     """
     if len(corpus) <= context:
         raise ValueError(
@@ -118,7 +118,7 @@ def batches(
     def draw() -> Iterator[torch.Tensor]:
         generator = np.random.default_rng(seed)
         while True:
-            starts = generator.integers(len(corpus) - context, size=(world, accum * micro_batch))[rank]
+            starts = generator.integers(len(corpus) - context, size=accum * micro_batch)
             yield torch.from_numpy(corpus.read(starts.tolist(), context + 1).reshape(accum, micro_batch, -1))
 
     return draw()

@@ -1,14 +1,15 @@
 """Each Triton kernel against its namesake in plain PyTorch, which is given fp32 copies of the inputs.
 
-On a GPU the kernels run in bf16. Without one they run in fp32 under Triton's interpreter, which has to be
-switched on before Triton is imported, so `test_under_the_interpreter` runs this file in a fresh process.
+On a GPU the kernels run in bf16. Without one, the plain Triton kernels run in fp32 under Triton's
+interpreter, which has to be switched on before Triton is imported, so `test_under_the_interpreter` runs this
+file in a fresh process. The Gluon kernels have no interpreter: without a GPU they are only compiled.
 """
 
 import copy
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,13 +18,14 @@ from models.micropllm.model import Config
 from models.micropllm.tuned import TunedMicroPLLM, plain
 from models.micropllm.tuned.model import kernels_lack
 
-tl = pytest.importorskip("triton.language")
+triton = pytest.importorskip("triton")
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, LOW = (torch.device("cpu"), torch.float32) if INTERPRETED else (torch.device("cuda"), torch.bfloat16)
 CONFIG = Config(vocab_size=1001, width=384, n_layers=2, n_heads=4, context=256, mlp_width=128)
-TOKENS = 256 if INTERPRETED else 1024
-kernel_test = (lambda test: test) if INTERPRETED else pytest.mark.gpu
+# On a GPU, enough that programs take several turns and not all as many.
+TOKENS = 256 if INTERPRETED else 11 * 2048
+gpu_or_interpreter = (lambda test: test) if INTERPRETED else pytest.mark.gpu
 
 
 @pytest.mark.skipif(INTERPRETED, reason="already there")
@@ -31,9 +33,42 @@ def test_under_the_interpreter(request):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     environment["TRITON_INTERPRET"] = "1"
-    done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert " passed, 2 skipped" in done.stdout
+    assert "8 passed" in done.stdout
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+def test_gluon_kernels_compile_for_hopper(monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    from models.micropllm.tuned import kernels
+
+    class NoDriver:
+        get_current_device = get_current_stream = lambda *_: -1
+        get_current_target = lambda _: GPUTarget("cuda", 90, 32)  # noqa: E731
+
+    compiled = []
+
+    def compile_only(kernel, device, jobs, *arguments):
+        compiled.append(kernel.warmup(*arguments, jobs, grid=(1,), **kernels.warps.OPTIONS))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", NoDriver())
+    monkeypatch.setattr(kernels.warps, "launch", compile_only)
+    monkeypatch.setattr(kernels.rows, "norm_factor", lambda *_: None)
+    x, weight = torch.empty(2048, 768, dtype=torch.bfloat16), torch.empty(768, 768, dtype=torch.bfloat16)
+    factor = torch.empty(2048)
+    _, saved = kernels.attend(kernels.project_qkv(x, factor, weight.repeat(3, 1), Config()), Config())
+    kernels.attend_backward(kernels.product(x, weight), saved, factor, Config())
+    kernels.gelu_backward(x, weight, kernels.gelu_layer(x, factor, weight)[1])
+    kernels.add_to_stream(x.float(), x, weight)
+    assert len(compiled) == 8
+    for kernel in compiled:
+        assert "wgmma.mma_async" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= 227 * 1024
 
 
 @pytest.fixture
@@ -43,20 +78,15 @@ def kernels(monkeypatch):
     from models.micropllm.tuned import kernels
 
     if INTERPRETED:
-        complete_the_interpreter(kernels, monkeypatch)
+        mend_the_interpreter(monkeypatch)
     torch.manual_seed(0)
     return kernels
 
 
-def complete_the_interpreter(kernels, monkeypatch):
-    """It has no libdevice, and with a recent NumPy cannot use a scalar as a loop's bound."""
+def mend_the_interpreter(monkeypatch):
+    """With a recent NumPy it cannot use a scalar as a loop's bound."""
     from triton.runtime import interpreter
 
-    exact = SimpleNamespace(
-        fast_sinf=lambda x: tl.sin(x), fast_cosf=lambda x: tl.cos(x), fast_dividef=lambda a, b: a / b
-    )
-    monkeypatch.setattr(kernels.common, "libdevice", exact)
-    monkeypatch.setattr(kernels.products, "libdevice", exact)
     patch_tensor = interpreter._patch_lang_tensor
 
     def with_index(tensor, scope):
@@ -85,61 +115,72 @@ def two_models():
     return first.weights, copy.deepcopy(first.weights)
 
 
-@kernel_test
-def test_normalise_both_ways(kernels):
-    stream = random(37, 384, scale=3, dtype=torch.float32)
-    normed, factor = kernels.normalise(stream, LOW)
-    for got, wanted in zip((normed, factor), plain.normalise(stream, torch.float32), strict=True):
-        assert_close(got, wanted)
-    d, wanted = random(37, 384), stream.clone()
-    plain.normalise_backward(d, normed, factor, wanted)
-    assert_close(kernels.normalise_backward(d, normed, factor, stream), wanted)
-    assert_close(stream, wanted)
+def factors(count=TOKENS):
+    return torch.rand(count, device=DEVICE) + 0.5
 
 
-@kernel_test
-def test_gelu_both_ways(kernels):
-    x, weight = random(TOKENS, 384), random(256, 384, scale=0.15)
-    out, slope = kernels.gelu_layer(x, weight)
-    for got, wanted in zip((out, slope), plain.gelu_layer(x.float(), weight.float()), strict=True):
-        assert_close(got, wanted)
-    wanted = plain.gelu_backward(x.float(), weight.T.float(), slope.float())
-    assert_close(kernels.gelu_backward(x, weight.T.contiguous(), slope), wanted)
+def assert_like_plain(kernels, name, *arguments):
+    """Compares the results, and the fp32 arguments, which an operation may update."""
+    copies = [a.to(torch.float32, copy=True) if torch.is_tensor(a) else a for a in arguments]
+    got, wanted = getattr(kernels, name)(*arguments), getattr(plain, name)(*copies)
+    if not isinstance(got, tuple):
+        got, wanted = (got,), (wanted,)
+    for ours, theirs in zip((*got, *arguments), (*wanted, *copies), strict=True):
+        if torch.is_tensor(ours):
+            assert_close(ours, theirs)
+
+
+@gpu_or_interpreter
+def test_norm_factor(kernels):
+    stream = random(256, 384, scale=1e-3, dtype=torch.float32)
+    squares = stream.view(256, 3, 128).square().sum(2)
+    assert_close(kernels.rows.norm_factor(squares, 384), plain.round_stream(stream, LOW)[1])
+
+
+@gpu_or_interpreter
+def test_norm_backward(kernels):
+    d_stream = random(37, 384, dtype=torch.float32)
+    assert_like_plain(kernels, "norm_backward", random(37, 384), random(37, 384), factors(37), d_stream)
 
 
 @pytest.mark.gpu
-def test_add_product(kernels):
-    total, a, b = random(TOKENS, 384, dtype=torch.float32), random(TOKENS, 128), random(384, 128).T
-    wanted = total.clone()
-    plain.add_product(wanted, a.float(), b.float())
-    kernels.add_product(total, a, b)
-    assert_close(total, wanted)
+def test_products(kernels):
+    x, total = random(TOKENS, 128), random(TOKENS, 384, dtype=torch.float32)
+    assert_like_plain(kernels, "product", x, random(128, 384))
+    assert_like_plain(kernels, "add_product", total, x, random(128, 384))
+    assert_like_plain(kernels, "add_to_stream", total, x, random(384, 128))
 
 
-@kernel_test
+@pytest.mark.gpu
+def test_gelu_both_ways(kernels):
+    x, weight = random(TOKENS, 384), random(256, 384, scale=0.15)
+    assert_like_plain(kernels, "gelu_layer", x, factors(), weight)
+    assert_like_plain(kernels, "gelu_layer", x, None, weight)
+    assert_like_plain(kernels, "gelu_backward", x, weight.T.contiguous(), random(TOKENS, 256))
+
+
+@pytest.mark.gpu
 def test_project_qkv(kernels):
-    time = 128 if INTERPRETED else 2048
-    x, weight = random(2 * time, 384), random(3 * 384, 384, scale=0.05)
-    wanted = plain.project_qkv(x.float(), weight.float(), CONFIG, time)
-    assert_close(kernels.project_qkv(x, weight, CONFIG, time), wanted)
+    x, weight = random(TOKENS, 384), random(3 * 384, 384)
+    assert_like_plain(kernels, "project_qkv", x, factors(), weight, replace(CONFIG, context=2048))
 
 
-@kernel_test
-@pytest.mark.parametrize("head_size", [96] if INTERPRETED else [32, 48, 64, 80, 96, 128])
-def test_attention_both_ways(kernels, head_size):
-    config, time = Config(width=2 * head_size, n_heads=2), 256 if INTERPRETED else 2048
-    qkv, d = random(2 * time, 3 * config.width), random(2 * time, config.width)
-    mixed, saved = kernels.attend(qkv, config, time)
-    wanted, plain_saved = plain.attend(qkv.float(), config, time)
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_size", "context"), [(96, 2048), (64, 256), (32, 512)])
+def test_attention_both_ways(kernels, head_size, context):
+    config = Config(width=4 * head_size, n_heads=4, context=context)
+    qkv, d, factor = random(TOKENS, 3 * config.width), random(TOKENS, config.width), factors()
+    mixed, saved = kernels.attend(qkv, config)
+    wanted, plain_saved = plain.attend(qkv.float(), config)
     assert_close(mixed, wanted)
-    got = kernels.attend_backward(d, saved, config, time)
-    wanted = plain.attend_backward(d.float(), plain_saved, config, time)
+    got = kernels.attend_backward(d, saved, factor, config)
+    wanted = plain.attend_backward(d.float(), plain_saved, factor, config)
     assert_close(got, wanted)
-    for got_part, wanted_part in zip(got.chunk(3, 1), wanted.chunk(3, 1), strict=True):
-        assert_close(got_part.reshape(-1, 16 * config.width), wanted_part.reshape(-1, 16 * config.width))
+    for ours, theirs in zip(got.chunk(3, 1), wanted.chunk(3, 1), strict=True):
+        assert_close(ours.reshape(-1, 16 * config.width), theirs.reshape(-1, 16 * config.width))
 
 
-@kernel_test
+@gpu_or_interpreter
 @pytest.mark.parametrize("vocab_size", [1001, 32_000, 50_304])
 def test_cross_entropy(kernels, vocab_size):
     logits = random(4, vocab_size, scale=5) + 100
@@ -149,7 +190,7 @@ def test_cross_entropy(kernels, vocab_size):
     assert_close(logits, wanted)
 
 
-@kernel_test
+@gpu_or_interpreter
 def test_cast_weights(kernels):
     ours, theirs = two_models()
     for got, wanted in zip(ours.stacks[:2], theirs.stacks, strict=False):
@@ -159,20 +200,21 @@ def test_cast_weights(kernels):
         assert torch.equal(got.cast, wanted.cast)
 
 
-@kernel_test
+@gpu_or_interpreter
 def test_gradients_of_weights_and_gains(kernels):
     ours, theirs = two_models()
     for pick in (lambda block: block.qkv, lambda block: block.mlp[0], lambda block: block.mlp[-1]):
-        d_out, x = (random(TOKENS, size) for size in pick(ours.blocks[1]).weight.shape)
-        kernels.weight_gradient(pick(ours.blocks[1]), d_out, x)
-        plain.weight_gradient(pick(theirs.blocks[1]), d_out.float(), x.float())
+        d_out, x = (random(min(TOKENS, 1024), size) for size in pick(ours.blocks[1]).weight.shape)
+        kernels.parameters.weight_gradient(pick(ours.blocks[1]), d_out, x)
+        with plain.weight_gradients([(pick(theirs.blocks[1]), d_out.float(), x.float())]):
+            pass
     d_head, scale = random(1001, 384, dtype=torch.float32), torch.tensor(0.3, device=DEVICE)
     kernels.add_gradient(ours.head, d_head, scale)
     plain.add_gradient(theirs.head, d_head, scale)
     assert_close(ours.flat_grad.view(-1, 128), theirs.flat_grad.view(-1, 128))
 
 
-@kernel_test
+@gpu_or_interpreter
 def test_clip_and_update_against_torch_optim(kernels):
     weights = random(3001, scale=0.01, dtype=torch.float32)
     wanted = torch.nn.Parameter(weights.clone())

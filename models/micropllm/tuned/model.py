@@ -10,22 +10,24 @@ from torch import Tensor
 from models.micropllm.model import Config, MicroPLLM
 from models.micropllm.training import Mark, no_mark
 from models.micropllm.tuned import plain
-from models.micropllm.tuned.passes import Pass, WeightGradients
+from models.micropllm.tuned.passes import Pass
 from models.micropllm.tuned.weights import Weights
-
-SIDE_STREAMS = 8
 
 
 def kernels_lack(config: Config, device: torch.device, dtype: torch.dtype) -> str | None:
     """What the Triton kernels need and do not have here, or None if they can be used."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return "a Hopper GPU"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton"
+    # Gluon's interface is experimental, and changes between releases.
+    if not (
+        importlib.util.find_spec("triton")
+        and importlib.import_module("triton").__version__.startswith("3.6.")
+    ):
+        return "Triton 3.6"
     if dtype != torch.bfloat16:
         return "bf16"
-    if config.head_size not in (32, 48, 64, 80, 96, 128):
-        return "a head size of 32, 48, 64, 80, 96 or 128"
+    if config.head_size not in (32, 64, 96):
+        return "a head size of 32, 64 or 96"
     if config.width % 128 or config.mlp_width % 128 or config.context % 256:
         return "width and mlp_width in multiples of 128, and context of 256"
     return None
@@ -38,7 +40,9 @@ class TunedMicroPLLM(MicroPLLM):
     stays on the device that it was built for, and gradients are cleared in place, never set to None.
     """
 
-    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype, mark: Mark = no_mark) -> None:
+    def __init__(
+        self, config: Config, device: torch.device, dtype: torch.dtype, mark: Mark = no_mark
+    ) -> None:
         super().__init__(config)
         self.to(device)
         self.mark = mark
@@ -50,18 +54,22 @@ class TunedMicroPLLM(MicroPLLM):
             from models.micropllm.tuned import kernels
 
             self.ops = kernels
-        self._gradients = WeightGradients(self.ops, device, 0 if self.kernels_lack else SIDE_STREAMS)
         self._cast_version = -1
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None or inputs.shape[1] != self.config.context:
             return super().forward(inputs, targets)
+        grad = self.tok_emb.weight.grad
+        if grad is None or grad.data_ptr() != self.weights.embedding_grad.data_ptr():
+            raise RuntimeError(
+                "gradients must stay in flat_grad: clear them with zero_grad(set_to_none=False)"
+            )
         # Views share their buffer's count of in-place changes, so loading a state dict is noticed too.
         if self._cast_version != self.weights.flat._version:
             self._cast_version = self.weights.flat._version
             for stack in self.weights.stacks:
                 self.ops.cast_weights(stack)
-        work = Pass(self.config, self.weights, self.ops, self._gradients)
+        work = Pass(self.config, self.weights, self.ops)
         return _Loss.apply(work, self.mark, inputs, targets, *self.parameters())
 
 

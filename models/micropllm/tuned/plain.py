@@ -1,7 +1,13 @@
 """The tuned step's operations in plain PyTorch: what each kernel computes, and the path for other devices.
 
 Activations are [tokens, channels] in the low precision; the residual stream and its gradient are fp32.
+
+RMSNorm has no pass of its own. A product reads the stream as it is, rounded, and multiplies its result's
+rows by the norm's `factor`; the norm's gain is part of the matrix.
 """
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -18,27 +24,39 @@ def cast_weights(stack: Matrix) -> None:
     stack.cast.copy_(weight if stack.order is None else weight[:, stack.order])
 
 
-def normalise(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """RMSNorm with no gain, and the factor that it applied to each row."""
-    factor = (stream.square().mean(1) + NORM_EPS).rsqrt()
-    return (stream * factor[:, None]).to(dtype), factor
+def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A copy of the stream in the low precision, and RMSNorm's factor for each row."""
+    mean_square = torch.linalg.vector_norm(stream, dim=1).square() / stream.shape[1]
+    return stream.to(dtype, copy=True), (mean_square + NORM_EPS).rsqrt()
 
 
-def normalise_backward(d_normed: Tensor, normed: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
-    """Add the norm's share to `d_stream`, and return the sum in the low precision."""
-    d, x = d_normed.float(), normed.float()
-    d_stream += factor[:, None] * (d - x * (d * x).mean(1, keepdim=True))
-    return d_stream.to(normed.dtype, copy=True)
+def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Add a layer's output to the stream, and return `round_stream` of the sum."""
+    stream += x @ weight.T
+    return round_stream(stream, x.dtype)
+
+
+def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
+    """Add `d_rounded` to `d_stream` with the factor's share, and return the sum in the low precision."""
+    d, x = d_rounded.float(), rounded.float()
+    d_stream += d - x * (factor.square() * (d * x).mean(1))[:, None]
+    return d_stream.to(rounded.dtype, copy=True)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     total += a @ b
 
 
-def gelu_layer(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """GELU of the layer's output, and GELU's slope there."""
-    y = x @ weight.T
-    return F.gelu(y), torch.ops.aten.gelu_backward(torch.ones_like(y), y)
+def gelu_layer(x: Tensor, factor: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """GELU of the layer's output, and its slope with respect to the product."""
+    scale = 1 if factor is None else factor[:, None]
+    y = (x @ weight.T) * scale
+    slope = torch.ops.aten.gelu_backward(torch.ones_like(y), y) * scale
+    return F.gelu(y).to(x.dtype), slope.to(x.dtype)
 
 
 def gelu_backward(d_out: Tensor, weight: Tensor, slope: Tensor) -> Tensor:
@@ -46,33 +64,34 @@ def gelu_backward(d_out: Tensor, weight: Tensor, slope: Tensor) -> Tensor:
     return (d_out @ weight) * slope
 
 
-def project_qkv(x: Tensor, weight: Tensor, config: Config, time: int) -> Tensor:
+def project_qkv(x: Tensor, factor: Tensor, weight: Tensor, config: Config) -> Tensor:
     """Packed queries, keys and values, with RoPE applied."""
-    return _rotate(x @ weight.T, config, time, direction=1)
+    return _scale_and_rotate(x @ weight.T, factor, config, direction=1)
 
 
-def attend(qkv: Tensor, config: Config, time: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+def attend(qkv: Tensor, config: Config) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """Causal attention, and what `attend_backward` needs."""
     with torch.enable_grad():
         qkv = qkv.detach().requires_grad_()
-        q, k, v = qkv.view(-1, time, 3, config.n_heads, config.head_size).permute(2, 0, 3, 1, 4)
+        q, k, v = qkv.view(-1, config.context, 3, config.n_heads, config.head_size).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(len(qkv), -1)
     return mixed.detach(), (qkv, mixed)
 
 
-def attend_backward(d_mixed: Tensor, saved: tuple[Tensor, Tensor], config: Config, time: int) -> Tensor:
-    """Back through attention and RoPE."""
+def attend_backward(d_mixed: Tensor, saved: tuple[Tensor, Tensor], factor: Tensor, config: Config) -> Tensor:
+    """Back through attention, RoPE and the factor, to the product in `project_qkv`."""
     qkv, mixed = saved
-    return _rotate(torch.autograd.grad(mixed, qkv, d_mixed)[0], config, time, direction=-1)
+    return _scale_and_rotate(torch.autograd.grad(mixed, qkv, d_mixed)[0], factor, config, direction=-1)
 
 
-def _rotate(qkv: Tensor, config: Config, time: int, direction: int) -> Tensor:
-    cos, sin = rope_angles(direction * torch.arange(time, device=qkv.device), config.head_size)
-    qkv = qkv.contiguous()
-    pairs = qkv.view(-1, time, 3 * config.n_heads, config.head_size // 2, 2)[:, :, : 2 * config.n_heads]
+def _scale_and_rotate(qkv: Tensor, factor: Tensor, config: Config, direction: int) -> Tensor:
+    cos, sin = rope_angles(direction * torch.arange(config.context, device=qkv.device), config.head_size)
+    scaled = qkv * factor[:, None]
+    heads = scaled.view(-1, config.context, 3 * config.n_heads, config.head_size // 2, 2)
+    pairs = heads[:, :, : 2 * config.n_heads]
     a, b = pairs.unbind(-1)
     pairs.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1))
-    return qkv
+    return scaled.to(qkv.dtype)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -83,9 +102,15 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses[:, 0]
 
 
-def weight_gradient(matrix: Matrix, d_out: Tensor, x: Tensor) -> None:
-    """Accumulate the gradients of a layer's weight and gain."""
-    _accumulate(matrix, (d_out.T @ x).float())
+@contextmanager
+def weight_gradients(layers: Sequence[tuple[Matrix, Tensor, Tensor]]) -> Iterator[None]:
+    """Accumulate the gradients of weights and gains, given each layer's output gradient and input.
+
+    They are complete when the `with` block ends, and may be computed while it runs.
+    """
+    for matrix, d_out, x in layers:
+        _accumulate(matrix, (d_out.T @ x).float())
+    yield
 
 
 def add_gradient(matrix: Matrix, d_cast: Tensor, scale: Tensor) -> None:

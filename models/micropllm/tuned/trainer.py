@@ -45,9 +45,13 @@ class Tuned(Trainer):
     def _step_and_capture(self, batch: Tensor) -> Tensor:
         """The first step is also the graph's warm-up. Capturing runs nothing, so no step is added."""
         self._batch = self.transfer(batch)
-        loss = self.train_on(self._batch)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # Both on one stream, as cuBLAS keeps a workspace for each stream that it has seen.
+        main, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            loss = self.train_on(self._batch)
+        main.wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
             self._loss = self.train_on(self._batch)
         self._graph = graph
         return loss
@@ -57,3 +61,7 @@ class Tuned(Trainer):
         weights = self.model.weights
         self.model.ops.clip_and_update(weights.flat, weights.flat_grad, *self._adam)
         increment_version(weights.flat)
+
+    def remarks(self) -> dict[str, str]:
+        lack = self.model.kernels_lack
+        return {"kernels": f"plain PyTorch, as the Triton ones need {lack}" if lack else "Triton"}

@@ -13,7 +13,7 @@ from models.micropllm.model import MicroPLLM
 class Matrix:
     """A linear layer [outputs, inputs]. Products use `cast`, which is `(weight * gain)[order]`.
 
-    Folding the preceding RMSNorm's gain into the matrix leaves one tensor, the normalised input, that serves
+    Folding the preceding RMSNorm's gain into the matrix leaves one tensor, the layer's input, that serves
     both the norm's backward pass and the weight gradient. The fp32 residual stream need not be kept.
     """
 
@@ -26,8 +26,8 @@ class Matrix:
 
     def __getitem__(self, layer: int) -> "Matrix":
         """One of a stack of matrices [layers, outputs, inputs]."""
-        gains = (None if t is None else t[layer] for t in (self.gain, self.gain_grad))
-        return Matrix(self.weight[layer], self.grad[layer], self.cast[layer], *gains, order=self.order)  # type: ignore[misc]
+        gain, gain_grad = (None if t is None else t[layer] for t in (self.gain, self.gain_grad))
+        return Matrix(self.weight[layer], self.grad[layer], self.cast[layer], gain, gain_grad, self.order)
 
 
 class BlockMatrices(NamedTuple):

@@ -1,17 +1,18 @@
 """Kernels that touch the fp32 weights: casting them, accumulating their gradients and updating them."""
 
+import functools
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from models.micropllm.training import BETAS, EPS, LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY
-from models.micropllm.tuned.kernels.common import tiles
 from models.micropllm.tuned.weights import Matrix
-
-T = dict(dw=(128, 256, 64, 8, 4))
 
 
 @triton.jit
@@ -36,7 +37,9 @@ def _cast_weights(
 def cast_weights(stack: Matrix) -> None:
     layers, rows, columns = stack.weight.shape
     block = triton.next_power_of_2(columns)
-    _cast_weights[(rows, layers)](stack.weight, stack.gain, stack.order, stack.cast, stack.weight.stride(0), columns, block)
+    _cast_weights[(rows, layers)](
+        stack.weight, stack.gain, stack.order, stack.cast, stack.weight.stride(0), columns, block
+    )
 
 
 @triton.jit
@@ -58,7 +61,9 @@ def _accumulate(
         rows = tl.load(order + rows, rows < N).to(tl.int32)
     at = rows[:, None] * K + columns[None, :]
     if gain is not None:
-        tl.atomic_add(gain_grad + columns, tl.sum(d_cast * tl.load(weight + at, exists, other=0), 0), sem="relaxed")
+        tl.atomic_add(
+            gain_grad + columns, tl.sum(d_cast * tl.load(weight + at, exists, other=0), 0), sem="relaxed"
+        )
         d_cast *= tl.load(gain + columns)[None, :]
     # No other program adds here. An atomic is used as it needs no registers for the old values.
     tl.atomic_add(grad + at, d_cast, exists, sem="relaxed")
@@ -90,12 +95,36 @@ def _weight_gradient(
     _accumulate(right, rows, columns + COLUMNS // 2, weight, grad, gain, gain_grad, order, N, K)
 
 
+@contextmanager
+def weight_gradients(layers: Sequence[tuple[Matrix, Tensor, Tensor]]) -> Iterator[None]:
+    """Each has few tiles and a long sum. Side by side, a block's six fill the GPU with no split sums."""
+    main = torch.cuda.current_stream()
+    streams = [_side_stream(main.device, i) for i in range(len(layers))]
+    for stream, layer in zip(streams, reversed(layers), strict=True):
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            weight_gradient(*layer)
+    yield
+    for stream in streams:
+        main.wait_stream(stream)
+
+
+@functools.cache
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    # A program here needs a whole multiprocessor, which the main stream's small ones must not keep from it.
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def weight_gradient(matrix: Matrix, d_out: Tensor, x: Tensor) -> None:
-    m, n, k, warps, stages = T["dw"]
     rows, columns = matrix.weight.shape
-    n = math.gcd(n, columns)
+    m, n, k = 128, math.gcd(256, columns), 64
     _weight_gradient[(columns // n, rows // m)](
-        tiles(d_out, k, m), tiles(x, k, n), len(x), *_parts(matrix), num_warps=warps, num_stages=stages
+        TensorDescriptor.from_tensor(d_out, [k, m]),
+        TensorDescriptor.from_tensor(x, [k, n]),
+        len(x),
+        *_parts(matrix),
+        num_warps=8,
+        num_stages=4,
     )
 
 
@@ -147,7 +176,11 @@ def _update(
     g = tl.load(grad + at, exists) * clip
     m = BETA1 * tl.load(mean + at, exists) + (1 - BETA1) * g
     v = BETA2 * tl.load(square + at, exists) + (1 - BETA2) * g * g
-    tl.store(weights + at, DECAY * tl.load(weights + at, exists) - rate * m / (tl.sqrt(v * correction) + EPS), exists)
+    tl.store(
+        weights + at,
+        DECAY * tl.load(weights + at, exists) - rate * m / (tl.sqrt(v * correction) + EPS),
+        exists,
+    )
     tl.store(mean + at, m, exists)
     tl.store(square + at, v, exists)
     tl.store(grad + at, 0.0, exists)
@@ -160,4 +193,6 @@ def clip_and_update(weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor,
     first, second = (-1 / torch.expm1(steps * math.log(beta)) for beta in BETAS)
     factors = torch.stack([clip, LEARNING_RATE * first, second])
     decay, block = 1 - LEARNING_RATE * WEIGHT_DECAY, 1024
-    _update[(triton.cdiv(len(grad), block),)](weights, grad, mean, square, factors, len(grad), decay, *BETAS, EPS, block)
+    _update[(triton.cdiv(len(grad), block),)](
+        weights, grad, mean, square, factors, len(grad), decay, *BETAS, EPS, block
+    )

@@ -1,123 +1,164 @@
-"""Matrix products with the following elementwise work done on the accumulator."""
+"""A block's matrix products, each with the elementwise work around it done on the accumulator."""
+
+import math
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.extra import libdevice
 
 from models.micropllm.model import Config
-from models.micropllm.tuned.kernels.common import LOG2_E, frequencies, rotate_by, tiles
+from models.micropllm.tuned.kernels import matmul, rows, warps
+from models.micropllm.tuned.kernels.matmul import COLUMNS
+from models.micropllm.tuned.kernels.warps import LOG2_E
 
-T = dict(qkv=(128, 128, 64, 4, 3, 0), gelu=(128, 128, 64, 8, 3, 0), gelub=(128, 128, 64, 8, 3, 0))
-
-
-@triton.jit
-def _product(
-    a: tl.tensor_descriptor, b: tl.tensor_descriptor, tile, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's tile of a @ b, or of a @ b.T, and its first row and column."""
-    ROWS: tl.constexpr = a.block_shape[0]
-    DEPTH: tl.constexpr = a.block_shape[1]
-    COLUMNS: tl.constexpr = b.block_shape[0] if TRANSPOSED else b.block_shape[1]
-    row = tile // (N // COLUMNS) * ROWS
-    column = tile % (N // COLUMNS) * COLUMNS
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, K, DEPTH):
-        right = b.load([column, k]).T if TRANSPOSED else b.load([k, column])
-        total = tl.dot(a.load([row, k]), right, total)
-    return total, row, column
+_LOG2_NORMAL_PEAK = gl.constexpr(-0.5 * math.log2(2 * math.pi))
 
 
-@triton.jit
-def _project_qkv(x, weight, qkv, n, TIME: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr, P: tl.constexpr) -> None:
-    if P:
-        for tile in tl.range(tl.program_id(0), n, P, flatten=True):
-            _q(x, weight, qkv, tile, TIME, WIDTH, HEAD)
-    else:
-        _q(x, weight, qkv, tl.program_id(0), TIME, WIDTH, HEAD)
-
-@triton.jit
-def _q(x, weight, qkv, tile, TIME: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr):
-    y, row, column = _product(x, weight, tile, 3 * WIDTH, WIDTH, True)
-    if column < 2 * WIDTH:
-        positions, pairs = row % TIME + tl.arange(0, y.shape[0]), column // 2 + tl.arange(0, y.shape[1] // 2)
-        y = rotate_by(y, positions[:, None] * frequencies(pairs, HEAD)[None, :])
-    qkv.store([row, column], y.to(qkv.dtype))
+@gluon.jit
+def _tile(matrix: gl.tensor, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tensor:
+    """Pointers to a half tile, in the accumulator's layout."""
+    corner = matrix + row.to(gl.int64) * N + column
+    return corner + warps.rows(0, COLUMNS)[:, None] * N + warps.columns(0, COLUMNS)[None, :]
 
 
-def project_qkv(x: Tensor, weight: Tensor, config: Config, time: int) -> Tensor:
-    m, n, k, warps, stages, p = T["qkv"]
+@gluon.jit
+def _row_factors(arguments: gl.tuple, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tuple:
+    """Start from zero, and fetch the rows' factors if the first argument has any."""
+    factors = 1.0 if arguments[0] is None else gl.load(arguments[0] + warps.rows(row, COLUMNS))[:, None]
+    return warps.zeros(COLUMNS), factors
+
+
+@gluon.jit
+def _store(
+    y: gl.tensor,
+    factors: gl.tensor,
+    arguments: gl.tuple,
+    targets: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    N: gl.constexpr,
+) -> None:
+    matmul.write(targets, row, column, (y,))
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    out = a.new_empty(len(a), b.shape[1])
+    matmul.launch(a, b, _row_factors, _store, [out], (None,))
+    return out
+
+
+@gluon.jit
+def _rope(
+    y: gl.tensor,
+    factors: gl.tensor,
+    arguments: gl.tuple,
+    targets: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    N: gl.constexpr,
+) -> None:
+    y *= factors
+    if column < N // 3 * 2:  # queries and keys
+        y = warps.rotate(y, row % arguments[1], column, arguments[2], 1)
+    matmul.write(targets, row, column, (y,))
+
+
+def project_qkv(x: Tensor, factor: Tensor, weight: Tensor, config: Config) -> Tensor:
     qkv = x.new_empty(len(x), len(weight))
-    count = qkv.numel() // (m * n)
-    _project_qkv[(p or count,)](
-        tiles(x, m, k), tiles(weight, n, k), tiles(qkv, m, n), count, time, config.width, config.head_size, p, num_warps=warps, num_stages=stages, maxnreg=128 if (warps, n, p) == (8, 128, 0) else None
-    )
+    arguments = factor, gl.constexpr(config.context), gl.constexpr(config.head_size)
+    matmul.launch(x, weight.T, _row_factors, _rope, [qkv], arguments)
     return qkv
 
 
-@triton.jit
-def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Exact GELU and its slope, which share one exponential.
+@gluon.jit
+def _gelu_and_slope(y: gl.tensor) -> gl.tuple:
+    """GELU and its slope, which share one exponential.
 
     The normal tail is formula 26.2.17 of Abramowitz and Stegun, whose error is below 7.5e-8.
     """
-    density = 0.3989422804 * tl.exp2(x * x * (-0.5 * LOG2_E))
-    t = libdevice.fast_dividef(1.0, 1 + 0.2316419 * tl.abs(x))
-    tail = density * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    below = tl.where(x < 0, tail, 1 - tail)
-    return x * below, below + x * density
+    density = gl.exp2(y * y * (-0.5 * LOG2_E) + _LOG2_NORMAL_PEAK)
+    t = libdevice.fast_dividef(1.0, 1 + 0.2316419 * gl.abs(y))
+    series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+    tail = density * t * series
+    below = gl.where(y < 0, tail, 1 - tail)
+    return y * below, below + y * density
 
 
-@triton.jit
-def _gelu_layer(x, weight, out, slope, n, N: tl.constexpr, K: tl.constexpr, P: tl.constexpr) -> None:
-    if P:
-        for tile in tl.range(tl.program_id(0), n, P, flatten=True):
-            _g(x, weight, out, slope, tile, N, K)
-    else:
-        _g(x, weight, out, slope, tl.program_id(0), N, K)
+@gluon.jit
+def _gelu(
+    y: gl.tensor,
+    factors: gl.tensor,
+    arguments: gl.tuple,
+    targets: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    N: gl.constexpr,
+) -> None:
+    # Element by element: whole tiles of intermediate values do not fit in the registers.
+    out, slope = gl.map_elementwise(_gelu_and_slope, y * factors)
+    matmul.write(targets, row, column, (out, slope * factors))
 
-@triton.jit
-def _g(x, weight, out, slope, tile, N: tl.constexpr, K: tl.constexpr) -> None:
-    y, row, column = _product(x, weight, tile, N, K, True)
-    y, d = _gelu(y)
-    out.store([row, column], y.to(out.dtype))
-    slope.store([row, column], d.to(out.dtype))
 
-
-def gelu_layer(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    m, n, k, warps, stages, p = T["gelu"]
+def gelu_layer(x: Tensor, factor: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
     out, slope = (x.new_empty(len(x), len(weight)) for _ in range(2))
-    count = out.numel() // (m * n)
-    _gelu_layer[(p or count,)](
-        tiles(x, m, k), tiles(weight, n, k), tiles(out, m, n), tiles(slope, m, n), count, *weight.shape, p, num_warps=warps, num_stages=stages, maxnreg=128 if (warps, n, p) == (8, 128, 0) else None
-    )
+    matmul.launch(x, weight.T, _row_factors, _gelu, [out, slope], (factor,))
     return out, slope
 
 
-@triton.jit
-def _gelu_backward(d_out, weight, slope, d_in, n, K: tl.constexpr, N: tl.constexpr, P: tl.constexpr) -> None:
-    if P:
-        for tile in tl.range(tl.program_id(0), n, P, flatten=True):
-            _gb(d_out, weight, slope, d_in, tile, K, N)
-    else:
-        _gb(d_out, weight, slope, d_in, tl.program_id(0), K, N)
+@gluon.jit
+def _slopes(arguments: gl.tuple, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tuple:
+    return warps.zeros(COLUMNS), gl.load(_tile(arguments[0], row, column, N))
 
-@triton.jit
-def _gb(d_out, weight, slope, d_in, tile, K: tl.constexpr, N: tl.constexpr) -> None:
-    d, row, column = _product(d_out, weight, tile, N, K, False)
-    d_in.store([row, column], (d * slope.load([row, column])).to(d_in.dtype))
+
+@gluon.jit
+def _times(
+    y: gl.tensor,
+    slopes: gl.tensor,
+    arguments: gl.tuple,
+    targets: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    N: gl.constexpr,
+) -> None:
+    matmul.write(targets, row, column, (y * slopes,))
 
 
 def gelu_backward(d_out: Tensor, weight: Tensor, slope: Tensor) -> Tensor:
-    m, n, k, warps, stages, p = T["gelub"]
     d_in = torch.empty_like(slope)
-    count = d_in.numel() // (m * n)
-    _gelu_backward[(p or count,)](
-        tiles(d_out, m, k), tiles(weight, k, n), tiles(slope, m, n), tiles(d_in, m, n), count, *weight.shape, p, num_warps=warps, num_stages=stages, maxnreg=128 if (warps, n, p) == (8, 128, 0) else None
-    )
+    matmul.launch(d_out, weight, _slopes, _times, [d_in], (slope,))
     return d_in
 
 
+@gluon.jit
+def _read_stream(arguments: gl.tuple, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tuple:
+    return gl.load(_tile(arguments[0], row, column, N)), 0
+
+
+@gluon.jit
+def _write_stream(
+    y: gl.tensor,
+    unused: gl.tensor,
+    arguments: gl.tuple,
+    targets: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    N: gl.constexpr,
+) -> None:
+    stream, squares = arguments
+    matmul.write(targets, row, column, (y,))
+    gl.store(_tile(stream, row, column, N), y)
+    gl.store(squares + warps.rows(row, COLUMNS) * (N // COLUMNS) + column // COLUMNS, gl.sum(y * y, 1))
+
+
+def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, width = stream.shape
+    rounded, squares = x.new_empty(tokens, width), stream.new_empty(tokens, width // COLUMNS.value)
+    matmul.launch(x, weight.T, _read_stream, _write_stream, [rounded], (stream, squares))
+    return rounded, rows.norm_factor(squares, width)
+
+
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    # The head's products are large and have nothing to fuse, so they are the library's.
     torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

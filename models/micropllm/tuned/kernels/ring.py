@@ -1,9 +1,10 @@
-"""A queue in shared memory: one warp fills its slots through the copy engine, and two warpgroups read them.
+"""A queue in shared memory: a warp fills its slots through the copy engine, and warpgroups read them.
 
 A ring is a tuple (ready, free, buffers). Both ends count the slots that they have handled, and the n-th
 lies at n modulo the ring's length.
 """
 
+import operator
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -12,25 +13,32 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-READERS = gl.constexpr(2)
 
-
-def source(tensor: Tensor, tile: Sequence[int]) -> TensorDescriptor:
+def source(tensor: Tensor, tile: Sequence[int | gl.constexpr]) -> TensorDescriptor:
     """Describes a bf16 or fp32 tensor to the copy engine."""
     dtype = gl.float32 if tensor.itemsize == 4 else gl.bfloat16
-    return TensorDescriptor.from_tensor(tensor, list(tile), gl.NVMMASharedLayout.get_default_for(tile, dtype))
+    shape = [operator.index(size) for size in tile]
+    return TensorDescriptor.from_tensor(tensor, shape, gl.NVMMASharedLayout.get_default_for(shape, dtype))
 
 
 @gluon.jit
-def create(sources: gl.tuple, SLOTS: gl.constexpr) -> gl.tuple:
-    """Each slot holds one tile of every source."""
-    ready = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(ready.index(slot), count=1)
-        mbarrier.init(free.index(slot), count=READERS)
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    row = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(row.index(i), count=ARRIVALS)
     fence_async_shared()
-    return ready, free, [gl.allocate_shared_memory(s.dtype, _stacked(SLOTS, s.block_shape), s.layout) for s in sources]
+    return row
+
+
+@gluon.jit
+def create(sources: gl.tuple, SLOTS: gl.constexpr, READERS: gl.constexpr = 2) -> gl.tuple:
+    """Each slot holds one tile of every source, and is free again when all readers have released it."""
+    ready, free = barriers(SLOTS, 1), barriers(SLOTS, READERS)
+    return (
+        ready,
+        free,
+        [gl.allocate_shared_memory(s.dtype, _stacked(SLOTS, s.block_shape), s.layout) for s in sources],
+    )
 
 
 @gluon.constexpr_function

@@ -1,4 +1,4 @@
-"""Kernels that take one token's row at a time: RMSNorm and the loss."""
+"""Kernels that reduce over each token's row: RMSNorm and the loss."""
 
 import torch
 import triton
@@ -6,63 +6,60 @@ import triton.language as tl
 from torch import Tensor
 
 from models.micropllm.model import NORM_EPS
-from models.micropllm.tuned.kernels.common import LOG2_E
-
-T = dict(norm=(2,), normb=(2,), ce=(8192, 16))
+from models.micropllm.tuned.kernels.warps import LOG2_E
 
 
 @triton.jit
-def _row(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, its elements' offsets and which of those exist.
-
-    Rows are taken last first: those are what the kernel before has left in the cache.
-    """
-    row = tl.num_programs(0) - 1 - tl.program_id(0)
-    return row, row.to(tl.int64) * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
-
-
-@triton.jit
-def _normalise(
-    stream: tl.tensor, normed: tl.tensor, factors: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _norm_factor(
+    squares: tl.tensor,
+    factors: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    row, at, exists = _row(WIDTH, BLOCK)
-    x = tl.load(stream + at, exists, other=0)
-    factor = tl.rsqrt(tl.sum(x * x) / WIDTH + EPS)
-    tl.store(normed + at, x * factor, exists)
-    tl.store(factors + row, factor)
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((ROWS,), tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(squares + rows * PARTS + part)
+    tl.store(factors + rows, tl.rsqrt(total / WIDTH + EPS))
 
 
-def normalise(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    rows, width = stream.shape
-    normed, factor = torch.empty_like(stream, dtype=dtype), stream.new_empty(rows)
-    _normalise[(rows,)](stream, normed, factor, NORM_EPS, width, triton.next_power_of_2(width), num_warps=T["norm"][0])
-    return normed, factor
+def norm_factor(squares: Tensor, width: int) -> Tensor:
+    """RMSNorm's factor for each row, from the sums of squares of its parts."""
+    rows, parts = squares.shape
+    factor = squares.new_empty(rows)
+    _norm_factor[(rows // 128,)](squares, factor, NORM_EPS, width, parts, 128)
+    return factor
 
 
 @triton.jit
-def _normalise_backward(
-    d_normed: tl.tensor,
-    normed: tl.tensor,
+def _norm_backward(
+    d_rounded: tl.tensor,
+    rounded: tl.tensor,
     factors: tl.tensor,
     d_stream: tl.tensor,
     d_low: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, at, exists = _row(WIDTH, BLOCK)
-    d = tl.load(d_normed + at, exists, other=0).to(tl.float32)
-    x = tl.load(normed + at, exists, other=0).to(tl.float32)
+    # Last row first: that is what the product before has left in the cache.
+    row = tl.num_programs(0) - 1 - tl.program_id(0)
+    at, exists = row.to(tl.int64) * WIDTH + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH
+    factor = tl.load(factors + row)
+    d = tl.load(d_rounded + at, exists, other=0).to(tl.float32)
+    x = tl.load(rounded + at, exists, other=0).to(tl.float32)
     total = tl.load(d_stream + at, exists)
-    total += tl.load(factors + row) * (d - x * (tl.sum(d * x) / WIDTH))
+    total += d - x * (factor * factor * tl.sum(d * x) / WIDTH)
     tl.store(d_stream + at, total, exists)
     tl.store(d_low + at, total, exists)
 
 
-def normalise_backward(d_normed: Tensor, normed: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
-    rows, width = normed.shape
-    d_low = torch.empty_like(normed)
+def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
+    rows, width = rounded.shape
+    d_low = torch.empty_like(rounded)
     block = triton.next_power_of_2(width)
-    _normalise_backward[(rows,)](d_normed, normed, factor, d_stream, d_low, width, block, num_warps=T["normb"][0])
+    _norm_backward[(rows,)](d_rounded, rounded, factor, d_stream, d_low, width, block, num_warps=2)
     return d_low
 
 
@@ -93,5 +90,5 @@ def _cross_entropy(
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     rows, vocab_size = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
-    _cross_entropy[(rows,)](logits, targets, losses, vocab_size, T["ce"][0], num_warps=T["ce"][1])
+    _cross_entropy[(rows,)](logits, targets, losses, vocab_size, 8192, num_warps=16)
     return losses

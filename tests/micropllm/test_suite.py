@@ -1,0 +1,68 @@
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import stepbench
+from stepbench import options
+from suites import micropllm
+
+
+def context(variant, mark=lambda stage: None, **given):
+    resolved = options.resolve(micropllm.Options, "smoke", {key: str(value) for key, value in given.items()})
+    return stepbench.Context(device=torch.device("cpu"), options=resolved, variant=variant, mark=mark)
+
+
+def losses(variant):
+    step = micropllm.train(context(variant))
+    return [step.run().item() for _ in range(4)]
+
+
+def test_variants_give_the_same_losses(monkeypatch):
+    # Traced as one graph, but not handed to a C++ compiler, which would take most of a minute.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    wanted = losses("reference")
+    assert losses("stock") == pytest.approx(wanted, rel=1e-6)
+    assert losses("tuned") == pytest.approx(wanted, rel=1e-6)
+
+
+@pytest.mark.parametrize("variant", ["reference", "tuned"])
+def test_step_declares_its_work_and_stages(variant):
+    stages = []
+    step = micropllm.train(context(variant, stages.append, micro_batch=3))
+    step.run()
+    assert stages == ["data", "transfer", *["forward", "criterion", "backward"] * 2, "optimiser"]
+    assert (step.items, step.precision) == (2 * 3 * 16, "fp32")
+
+
+def test_tuned_says_when_it_runs_without_its_kernels():
+    assert "need a Hopper GPU" in micropllm.train(context("tuned")).metrics()["kernels"]
+
+
+def test_stock_is_skipped_without_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "no-such-compiler was not found" in micropllm.train.unavailable(context("stock"))
+    assert micropllm.train.unavailable(context("tuned")) is None
+
+
+def test_ids_past_the_vocabulary_name_the_option_that_fixes_it(tmp_path):
+    np.save(path := tmp_path / "gpt2.npy", np.arange(50_000, 50_257))
+    with pytest.raises(stepbench.BadInput, match=r"gpt2\.npy: .*id 50,256.*-u vocab_size=50304"):
+        micropllm.train(context("reference", tokens=path))
+    assert micropllm.train(context("reference", tokens=path, vocab_size=50_304)).run().isfinite()
+
+
+def test_bad_id_met_in_a_later_step_is_bad_input(tmp_path):
+    ids = np.ones(10**6, np.uint16)
+    ids[9000:15000] = 40_000
+    ids.tofile(path := tmp_path / "t.bin")
+    batches, _ = micropllm._micropllm.data(context("reference", tokens=path))
+    with pytest.raises(stepbench.BadInput, match="vocab_size=40064"):
+        for _ in range(10_000):
+            next(batches)
+
+
+def test_width_that_the_heads_do_not_divide():
+    with pytest.raises(stepbench.BadInput, match="width=18 must be a multiple of twice n_heads=2"):
+        micropllm.train(context("reference", width=18))
