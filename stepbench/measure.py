@@ -1,16 +1,26 @@
 """Measures one side in a fresh worker."""
 
-from collections.abc import Callable
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 from stepbench import conditions, stats
-from stepbench.catalog import Entry
+from stepbench.catalog import Catalog, Entry
+from stepbench.environment import cores
 from stepbench.record import Result
 from stepbench.side import Side, Worker, WorkerError
 
 PHASES = ("setting up", "warming up", "timing", "counting")
 _SECONDS = {"smoke": 0.3, "small": 1.0, "full": 3.0}
 _FEWEST_STEPS = 6  # that give a 95% interval
+_MOST_WORKERS = 4
+
+Listener = Callable[[str], None]
+
+
+def _ignore(text: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,7 @@ def note_failure(result: Result, error: WorkerError) -> None:
     result.reason, result.details, result.seconds = str(error), error.details, []
 
 
-def _drive(worker: Worker, result: Result, plan: Plan, on_phase: Callable[[str], None]) -> None:
+def _drive(worker: Worker, result: Result, plan: Plan, on_phase: Listener) -> None:
     on_phase("setting up")
     result.update(worker.call("set_up"))
     if result.value is not None:
@@ -57,21 +67,50 @@ def _drive(worker: Worker, result: Result, plan: Plan, on_phase: Callable[[str],
     result.warnings += conditions.doubts(result.conditions) + stats.doubts(result.seconds)
 
 
+def _measure_in(
+    worker: Worker, result: Result, plan: Plan, on_phase: Listener, on_log: Listener | None
+) -> None:
+    with worker:
+        try:
+            _drive(worker, result, plan, on_phase)
+        except WorkerError as error:
+            note_failure(result, error)
+        if on_log:
+            on_log(worker.log(limit=1 << 24))
+
+
 def measure(
-    side: Side,
-    entry: Entry,
-    plan: Plan,
-    on_phase: Callable[[str], None] = lambda phase: None,
-    on_log: Callable[[str], None] | None = None,
+    side: Side, entry: Entry, plan: Plan, on_phase: Listener = _ignore, on_log: Listener | None = None
 ) -> Result:
     """Whatever goes wrong in the worker comes back as the result's status and reason."""
     result = blank(side, entry)
     if result.status == "ok":
-        with Worker(side, plan.timeout) as worker:
-            try:
-                _drive(worker, result, plan, on_phase)
-            except WorkerError as error:
-                note_failure(result, error)
-            if on_log:
-                on_log(worker.log(limit=1 << 24))
+        _measure_in(Worker(side, plan.timeout), result, plan, on_phase, on_log)
     return result
+
+
+def measure_all(
+    catalog: Catalog, plan: Plan, on_phase: Listener = _ignore, on_log: Listener | None = None
+) -> Generator[Result, None, None]:
+    """Each benchmark in turn. Importing torch is most of a short benchmark, so the next workers do it on
+    spare cores while this one sets up, and are suspended from its first step on."""
+    results = [blank(catalog.template, entry) for entry in catalog.entries]
+    sides = (catalog.side(e) for e, r in zip(catalog.entries, results, strict=True) if r.status == "ok")
+    waiting: deque[Worker] = deque()
+
+    def enter(phase: str) -> None:
+        for worker in waiting:
+            (worker.group.resume if phase == PHASES[0] else worker.group.pause)()
+        on_phase(phase)
+
+    try:
+        for result in results:
+            if result.status == "ok":
+                for side in itertools.islice(sides, min(len(cores()), _MOST_WORKERS) - len(waiting)):
+                    waiting.append(Worker(side, plan.timeout))
+                waiting[0].group.resume()
+                _measure_in(waiting.popleft(), result, plan, enter, on_log)
+            yield result
+    finally:
+        for worker in waiting:
+            worker.close()

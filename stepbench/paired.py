@@ -24,7 +24,7 @@ _FEWEST_BLOCKS, _FEWEST_SECONDS, _MOST_SECONDS = 3, 1.5, 6.0
 _PROFILED_SECONDS = 0.3
 _BACKGROUND = 0.025  # above the rounding of the kernel's CPU times
 # On small pages, which cache lines a process's tensors share is luck that lasts its whole life.
-_HUGE_PAGES = f"{MALLOC}:glibc.malloc.hugetlb=1"
+HUGE_PAGES = f"{MALLOC}:glibc.malloc.hugetlb=1"
 
 
 @dataclass
@@ -110,7 +110,7 @@ class _Runner:
     def __init__(self, role: str, side: Side, result: Result, stack: ExitStack, timeout: float) -> None:
         self.role, self.trial = role, Trial()
         self.result = dataclasses.replace(result)
-        steady = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _HUGE_PAGES), **side.environment}
+        steady = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES), **side.environment}
         self.worker = stack.enter_context(Worker(dataclasses.replace(side, environment=steady), timeout))
 
     def receive(self) -> Any:

@@ -56,10 +56,11 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """A fresh process for one side. `timeout` bounds its whole life."""
+    """A fresh process for one side. `timeout` bounds its life from the first call on."""
 
     def __init__(self, side: Side, timeout: float | None = None) -> None:
-        self.side, self._timeout, self._born = side, timeout, time.monotonic()
+        self.side, self._timeout = side, timeout
+        self._first_call: float | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
         self._pipe, theirs = Pipe()
         steady = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": MALLOC}
@@ -91,6 +92,7 @@ class Worker:
         return self.receive()
 
     def send(self, method: str, /, **arguments: object) -> None:
+        self._first_call = self._first_call or time.monotonic()
         with contextlib.suppress(OSError):  # `receive` says how it died
             self._pipe.send_bytes(json.dumps([method, arguments]).encode())
 
@@ -99,7 +101,7 @@ class Worker:
         while not self._pipe.poll(0.5):
             if self.group.process.poll() is not None:
                 raise self._death()
-            if self._timeout is not None and time.monotonic() - self._born > self._timeout:
+            if self._timeout and self._first_call and time.monotonic() - self._first_call > self._timeout:
                 self.group.close()
                 raise WorkerError(
                     "timeout", f"timed out after {self._timeout:g} s (see --timeout)", self.log()
@@ -126,7 +128,7 @@ class Worker:
     def close(self, patience: float = 10) -> None:
         """Give the step `patience` seconds to clean up, then kill whatever is left."""
         try:
-            if self.group.process.poll() is None:
+            if self._first_call and self.group.process.poll() is None:
                 self.group.resume()
                 self.send("close")
                 self._pipe.poll(patience)

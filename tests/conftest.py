@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -69,7 +70,12 @@ class Workspace:
     def start(self, *arguments, module="stepbench"):
         command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.root, env=self.env, **pipes)
+        # A shell's background job ignores SIGINT, and would hand that down.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return subprocess.Popen(command, cwd=self.root, env=self.env, **pipes)
+        finally:
+            signal.signal(signal.SIGINT, previous)
 
     def run(self, *arguments, module="stepbench"):
         """The exit code and everything printed."""

@@ -1,11 +1,12 @@
 """`stepbench run`: measure benchmarks, one fresh worker each."""
 
 import argparse
+from contextlib import closing
 
 from stepbench import catalog, environment, files, record
 from stepbench.commands import _flags
 from stepbench.errors import Exit
-from stepbench.measure import PHASES, blank, measure
+from stepbench.measure import PHASES, blank, measure_all
 from stepbench.report import html, run_table, terminal
 
 
@@ -39,12 +40,13 @@ def main(args: argparse.Namespace) -> Exit:
     interrupted = False
     try:
         with terminal.Progress(len(results), PHASES) as progress:
-            for index, entry in enumerate(chosen.entries):
-                progress.start(entry.name)
-                on_log = progress.say if args.verbose else None
-                results[index] = measure(chosen.side(entry), entry, _flags.plan(args), progress.phase, on_log)
-                save()
-                progress.finish(run_table.headline(results[index]))
+            on_log = progress.say if args.verbose else None
+            with closing(measure_all(chosen, _flags.plan(args), progress.phase, on_log)) as measured:
+                for index, entry in enumerate(chosen.entries):
+                    progress.start(entry.name)
+                    results[index] = next(measured)
+                    save()
+                    progress.finish(run_table.headline(results[index]))
     except KeyboardInterrupt:
         interrupted = True
     run_table.show(results, machine, verbose=args.verbose)

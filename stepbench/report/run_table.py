@@ -1,5 +1,6 @@
 """A run as rows and remarks, for the terminal and the page alike."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -90,6 +91,13 @@ def problems(results: Sequence[Result]) -> list[tuple[str, str]]:
     return [(level, f"{', '.join(names[level, text])}: {text}") for level, text in ordered]
 
 
+def _speed_up_bounds(first: Result, other: Result) -> tuple[float, float]:
+    if not (first.interval and other.interval and first.items and other.items):
+        return 0, math.inf
+    work = other.items / first.items
+    return work * first.interval[0] / other.interval[1], work * first.interval[1] / other.interval[0]
+
+
 def recommendations(results: Sequence[Result]) -> list[str]:
     ratios, found = speed_ups(results), []
     for name, group in groups(results).items():
@@ -98,7 +106,10 @@ def recommendations(results: Sequence[Result]) -> list[str]:
             continue
         first, best = ran[0], max(ran[1:], key=lambda result: ratios[result.name])
         gain = units.times(ratios[best.name])
-        if ratios[best.name] > bar:
+        low, high = _speed_up_bounds(first, best)
+        if low <= bar < high:
+            found.append(f"{name}: none; {best.variant} gives {gain}, too unsteadily to tell from {bar:g}x")
+        elif ratios[best.name] > bar:
             found.append(f"{name}: switch to {best.variant}, at {gain} {first.variant}")
         else:
             found.append(f"{name}: keep {first.variant}; {best.variant} gives {gain}, not more than {bar:g}x")

@@ -202,8 +202,10 @@ class Session:
         }
 
     def close(self) -> None:
-        if self._step and self._step.close:
-            self._step.close()
+        """After this the session can be set up again."""
+        step, self._step, self.steps_done = self._step, None, 0
+        if step and step.close:
+            step.close()
 
 
 def _positive(name: str, value: Any) -> float:

@@ -1,0 +1,72 @@
+"""The stated coverage, on simulated machines, looking after every pair as the gate does."""
+
+import math
+
+import numpy as np
+import pytest
+
+from stepbench import sequential
+from stepbench.gate.checks import decide
+from stepbench.paired import Pair, Trial
+
+STEPS, RUNS, MOST_PAIRS = 48, 400, 25
+MACHINES = {
+    "quiet": {},
+    "drift": {"drift": 0.01},
+    "bursts": {"bursts": 0.05},
+    "offsets": {"offset": 0.01},
+    "heavy-tailed offsets": {"offset": 0.01, "freedom": 3},
+    "all at once": {"drift": 0.01, "bursts": 0.05, "offset": 0.005},
+}
+
+
+def simulated_pair(rng, ratio, drift=0.0, bursts=0.0, offset=0.0, freedom=1000):
+    is_head = np.resize([False, True, True, False], STEPS) ^ (rng.random() < 0.5)
+    walk = np.cumsum(rng.normal(drift / 4, drift, STEPS))
+    burst = np.convolve(rng.random(STEPS) < bursts, np.ones(3), "same") * rng.exponential(0.5, STEPS)
+    offsets = offset * rng.standard_t(freedom, 2)
+    seconds = np.exp(rng.normal(0, 0.01, STEPS) + walk + offsets[is_head.astype(int)]) * (1 + burst)
+    return Pair(Trial(seconds[~is_head].tolist()), Trial((ratio * seconds[is_head]).tolist()), block=2)
+
+
+def looks(rng, ratio, alpha, machine):
+    log_ratios = []
+    for _ in range(MOST_PAIRS):
+        log_ratios.append(float(np.median(simulated_pair(rng, ratio, **machine).log_ratios())))
+        if interval := sequential.ratio_interval(log_ratios, alpha):
+            yield interval
+
+
+def verdict(rng, ratio, machine, alpha=0.05):
+    decisions = (decide(interval, 0.03) for interval in looks(rng, ratio, alpha, machine))
+    return next((decision for decision in decisions if decision != "inconclusive"), "inconclusive")
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_interval_holds_at_every_look(machine):
+    rng = np.random.default_rng(0)
+    held = [
+        all(low <= 1.03 <= high for low, high in looks(rng, 1.03, 0.05, MACHINES[machine]))
+        for _ in range(RUNS)
+    ]
+    assert np.mean(held) >= 0.95
+
+
+def test_ten_benchmarks_at_the_threshold_together_keep_the_error_rate():
+    rng = np.random.default_rng(1)
+    gates = [{verdict(rng, 1.03, MACHINES["offsets"], 0.05 / 10) for _ in range(10)} for _ in range(100)]
+    assert np.mean([found != {"inconclusive"} for found in gates]) <= 0.05
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [(1.0, "pass"), (1.05, "regression")])
+def test_a_noisy_machine_is_still_decided(ratio, expected):
+    rng = np.random.default_rng(2)
+    assert np.mean([verdict(rng, ratio, MACHINES["all at once"]) == expected for _ in range(200)]) >= 0.95
+
+
+def test_the_critical_value_is_where_the_bayes_factor_reaches_one_over_alpha():
+    n, spread = 7, 1 + 7 * 9
+    t = sequential.critical_t(n, 0.01)
+    factor = ((1 + t**2 / (n - 1)) / (1 + t**2 / (n - 1) / spread)) ** (n / 2) / math.sqrt(spread)
+    assert factor == pytest.approx(100)
+    assert sequential.ratio_interval([0.0, 0.1, 0.2], 0.05) is None

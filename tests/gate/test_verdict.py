@@ -1,0 +1,181 @@
+"""Verdicts from made-up evidence, so that no test depends on this machine's timing."""
+
+import json
+
+import pytest
+
+from stepbench import cli, settings
+from stepbench.errors import BadInput
+from stepbench.gate import calibration, verdict
+from stepbench.gate.policy import Limits, parse_acceptance
+from stepbench.gate.record import ABSENT, Case, Gate, Revision
+from stepbench.paired import Comparison, Pair, Trial
+from stepbench.record import Result
+from stepbench.report import gate_views
+
+
+def case(name="a/b", ratio=1.0, pairs=6, noise=0.001, **head):
+    def result():
+        return Result(
+            name, seconds=[1.0], workload={"batch": 8}, device={"type": "cpu"}, counts={"operators": 5}
+        )
+
+    def trial(**fields):
+        return Trial(**{"seconds": [1.0] * 20, "outputs": [2.0, 1.0], "peak_bytes": 100} | fields)
+
+    made = [
+        Pair(trial(), trial(**{"seconds": [ratio + noise * (-1) ** n] * 20} | head), block=2)
+        for n in range(pairs)
+    ]
+    return Case(name, Comparison(result(), result(), made), Limits())
+
+
+def gate(*cases, **fields):
+    revision = Revision("main", "0" * 40, "`x` <b>@you</b> | [a](b)\x1b[2J", None)
+    return Gate(revision, revision, {}, list(cases), **fields)
+
+
+def judged(one, **fields):
+    (judgement,) = verdict.judge(gate(one, **fields))
+    return judgement.verdict, {line.check: line for line in judgement.lines}
+
+
+@pytest.mark.parametrize(
+    ("made", "expected", "check"),
+    [
+        (case(), "pass", "time"),
+        (case(ratio=1.02), "pass", "time"),
+        (case(ratio=1.05), "regression", "time"),
+        (case(ratio=1.05, noise=0.03), "inconclusive", "time"),
+        (case(ratio=2, pairs=3), "inconclusive", "time"),
+        (case(seconds=([1.0] * 9 + [3.0]) * 2), "regression", "time"),
+        (case(seconds=[2.0] * 20, queued=[1.0] * 20), "pass", "time"),
+        (case(ratio=0.5, outputs=[2.0, 1.001]), "changed", "results"),
+        (case(ratio=2, outputs=[None, None]), "changed", "results"),
+        (case(outputs=[2.0, 1.00001]), "pass", "results"),
+        (case(sync_sites={"m.py:1": 1}), "regression", "syncs"),
+        (case(peak_bytes=106), "regression", "memory"),
+        (case(peak_bytes=104), "pass", "memory"),
+    ],
+)
+def test_each_check_decides(made, expected, check):
+    found, lines = judged(made)
+    assert found == lines[check].status == expected
+
+
+def test_many_benchmarks_widen_each_interval():
+    made = case(ratio=1.05, noise=0.006)
+    assert [judged(made, timed=n)[0] for n in (1, 50)] == ["regression", "inconclusive"]
+
+
+def test_bases_own_spread_is_allowed_and_heads_is_not():
+    noisy_base, noisy_head = case(outputs=[2.0, 1.01]), case()
+    for n in range(6):
+        noisy_base.comparison.pairs[n].base.outputs = [2.0, 1 + 0.002 * n]
+        noisy_head.comparison.pairs[n].head.outputs = [2.0, 1 + 0.002 * n]
+    assert (judged(noisy_base)[0], judged(noisy_head)[0]) == ("pass", "changed")
+
+
+def test_only_the_new_sync_is_named_when_lines_move():
+    made = case(sync_sites={"m.py:12": 1, "m.py:13": 2})
+    for pair in made.comparison.pairs:
+        pair.base.sync_sites = {"m.py:13": 1}
+    made.sources = {"base": {"m.py:13": "old()"}, "head": {"m.py:12": "old()", "m.py:13": "new()"}}
+    assert judged(made)[1]["syncs"].details == ["+2 at m.py:13  new()"]
+
+
+def test_a_regression_names_the_operators_that_grew():
+    made = case(ratio=1.5)
+    made.comparison.operator_seconds = {"base": {"mm": 0.5, "add": 0.1}, "head": {"mm": 0.9, "add": 0.11}}
+    made.comparison.head.counts = {"operators": 7}
+    lines = judged(made)[1]
+    assert (lines["time"].details, lines["counts"].text) == (["mm: 500 ms -> 900 ms"], "operators 5 -> 7")
+
+
+def test_a_changed_workload_is_no_change_in_speed():
+    made = case(ratio=2)
+    made.comparison.head.workload = {"batch": 8, "added": True}
+    assert judged(made)[0] == "regression"
+    made.comparison.head.workload = {"batch": 16}
+    (judgement,) = verdict.judge(gate(made))
+    assert (judgement.verdict, judgement.ratio) == ("inconclusive", None)
+    assert "batch 8 -> 16" in judgement.lines[0].text
+
+
+def test_an_acceptance_covers_its_benchmark_and_check_alone():
+    accept = {"acceptances": [parse_acceptance("a time,removal a larger model", "commit abc")]}
+    found, lines = judged(case(ratio=2), **accept)
+    assert (found, lines["time"].status) == ("pass", "accepted")
+    assert "accepted by commit abc: a larger model" in lines["time"].text
+    assert judged(case("ab/c", ratio=2), **accept)[0] == "regression"
+    assert judged(case(ratio=2, outputs=[0.0, 0.0]), **accept)[0] == "changed"
+    for status, reason, expected in [("skipped", ABSENT, "pass"), ("error", "it crashed", "error")]:
+        made = case()
+        made.comparison.head.update({"status": status, "reason": reason})
+        assert judged(made, **accept)[0] == expected
+    with pytest.raises(BadInput, match="NAME CHECK"):
+        parse_acceptance("a time", "--accept")
+
+
+def test_exit_codes_take_precedence_in_order():
+    failed = case()
+    failed.comparison.head.status = "error"
+    cases = [case(), case(pairs=1), case(ratio=2), case(outputs=[0.0, 0.0]), failed]
+    assert [verdict.exit_code(verdict.judge(gate(*cases[:n]))) for n in range(1, 6)] == [0, 3, 1, 4, 2]
+
+
+def test_a_saved_gate_is_judged_again(tmp_path):
+    saved, again = tmp_path / "gate.json", tmp_path / "again.json"
+    saved.write_text(json.dumps(verdict.document(gate(case(ratio=1.05)))))
+    command = ["gate", "--from", str(saved), "--json", str(again)]
+    assert cli.main(command) == 1
+    assert json.loads(again.read_text()) == json.loads(saved.read_text())
+    assert cli.main([*command, "--threshold", "10%"]) == 0
+    assert cli.main([*command, "--accept", "a/b time intended"]) == 0
+    assert json.loads(again.read_text())["acceptances"][0]["reason"] == "intended"
+
+
+def test_a_commits_subject_stays_text(capsys):
+    made = gate(case(ratio=2))
+    assert "- base: `` main (0000000000): `x` <b>@you</b> | [a](b)?[2J ``" in gate_views.markdown(made)
+    page = gate_views.page(made)
+    assert "&lt;b&gt;@you" in page
+    assert 'class="series0"' in page
+    assert 'class="series1"' in page
+    gate_views.show(made)
+    assert "[a](b)?[2J" in capsys.readouterr().out
+
+
+def test_calibration_concludes_from_its_rounds():
+    def rounds(slowdown, *verdicts):
+        return [calibration.Round("a", slowdown, 0.03, v, v, 1.0, None, 1.0, "") for v in verdicts]
+
+    done = (
+        rounds(0, "pass", "changed") + rounds(0.04, "regression", "inconclusive") + rounds(0.1, "regression")
+    )
+    alarms, smallest = calibration.conclusions(done)
+    assert (alarms, smallest[-5:]) == ("a: 1 false alarm(s) in 2 no-op gates", ": 10%")
+
+
+def test_thresholds_are_set_by_benchmark(tmp_path):
+    text = '[tool.stepbench]\nthreshold = "5%"\nmemory-threshold = 10\n[tool.stepbench.benchmarks]\n'
+    (tmp_path / "pyproject.toml").write_text(text + '"a/b".threshold = 0.01\na.threshold = 2')
+    found = [settings.load(tmp_path).limits_for(name) for name in ("z", "a/c", "a/b/tuned")]
+    assert found == [{"threshold": share, "memory-threshold": 0.1} for share in (0.05, 0.02, 0.01)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("treshold = 3", "nearest is 'threshold'"),
+        ("threshold = 0.5", "ambiguous"),
+        ("threshold = 1.03", "ambiguous"),
+        ("threshold = '-1%'", "expected a percentage"),
+        ("link = ['../x']", "not inside"),
+        ("= 3", "line 2"),
+    ],
+)
+def test_bad_settings_are_named(tmp_path, line, cause):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.stepbench]\n{line}")
+    with pytest.raises(BadInput, match=cause):
+        settings.load(tmp_path)

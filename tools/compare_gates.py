@@ -1,0 +1,201 @@
+"""Puts stepbench's gate, `asv continuous` and pytest-benchmark through the same commits.
+
+Usage: python tools/compare_gates.py LOG.jsonl [--no-ops 60] [--slowdowns 30] [--tools stepbench asv pytest]
+
+It builds a repository with three commits of MicroPLLM: a base, a no-op and one that is 5% slower. Every
+other trial runs beside a competing load. The peers get the median time that stepbench took, and the same
+threads and allocator settings. Each trial is appended to the log, and a rerun goes on where it stopped.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from stepbench import scratch
+from stepbench.git import git
+from stepbench.paired import HUGE_PAGES
+from stepbench.processes import ProcessGroup
+from stepbench.report import terminal
+
+ROOT = Path(__file__).resolve().parent.parent
+SLOWDOWN = 0.05
+ASV_ROUNDS = 2
+WORKLOAD = """
+import time, torch, stepbench
+from stepbench.options import resolve
+from lm_suites.micropllm import train
+
+SLOWDOWN = {slowdown}  # {comment}
+
+def build():
+    options = resolve(train.options, "smoke", {{}})
+    ctx = stepbench.Context(device=torch.device("cpu"), options=options, size="smoke", variant="tuned")
+    run = train(ctx).run
+
+    def step():
+        start = time.thread_time()
+        loss = run()
+        until = start + (time.thread_time() - start) * (1 + SLOWDOWN)
+        while time.thread_time() < until:
+            pass
+        return loss
+
+    return step
+"""
+BENCHMARKS = {
+    "suites/lm.py": "import stepbench, workload\n"
+    "@stepbench.benchmark()\ndef train(ctx): return stepbench.Step(workload.build())\n",
+    "benchmarks/__init__.py": "",
+    "benchmarks/lm.py": "import functools\n@functools.cache\ndef built():\n"
+    "    import workload\n    return workload.build()\n"
+    "def setup(): built()\ndef time_train(): built()()\n",
+    "test_lm.py": "import workload\ndef test_train(benchmark): benchmark(workload.build())\n",
+    ".gitignore": "__pycache__\n.benchmarks\n.pytest_cache\n.asv\n",
+}
+# Two of these run at once: bursts of arithmetic and memory traffic, each busy half of the time.
+LOAD = """
+import random, time, numpy
+a, big = numpy.random.rand(300, 300), numpy.random.rand(1 << 22)
+while True:
+    until = time.monotonic() + random.uniform(0.05, 1)
+    while time.monotonic() < until:
+        a @ a, big.sum()
+    time.sleep(random.uniform(0.05, 1))
+"""
+
+
+def make_repository(root: Path) -> None:
+    shutil.copytree(ROOT / "models", root / "models")
+    (root / "lm_suites").mkdir()
+    files = BENCHMARKS | {
+        f"lm_suites/{path.name}": path.read_text().replace("from suites", "from lm_suites")
+        for path in (ROOT / "suites").glob("*.py")
+    }
+    # asv's own virtualenv, "installing" a commit by pointing at its checkout and at our packages.
+    paths = ["{build_dir}", sysconfig.get_path("purelib"), str(ROOT)]
+    link = "import site,sys;open(site.getsitepackages()[0]+'/lm.pth','w').write(chr(10).join(sys.argv[1:]))"
+    files["asv.conf.json"] = json.dumps(
+        {"version": 1, "project": "lm", "repo": ".", "branches": ["base"], "environment_type": "virtualenv"}
+        | {"env_dir": ".asv/env", "results_dir": ".asv/results", "build_command": [], "uninstall_command": []}
+        | {"install_command": [f'python -c "{link}" {" ".join(paths)}']}
+    )
+    for name, text in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(text)
+    git(root, "init", "-q", "-b", "work")
+    for branch, slowdown in (("base", 0), ("no-op", 0), ("slowdown", SLOWDOWN)):
+        (root / "workload.py").write_text(WORKLOAD.format(slowdown=slowdown, comment=branch))
+        git(root, "add", "-A")
+        git(root, "-c", "user.name=stepbench", "-c", "user.email=", "commit", "-q", "-m", branch)
+        git(root, "branch", branch)
+
+
+def _python(root: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+
+
+def _start_up(root: Path) -> float:
+    start = time.monotonic()
+    _python(root, "-c", "import workload; workload.build()()").check_returncode()
+    return time.monotonic() - start
+
+
+def by_stepbench(root: Path, head: str, seconds: float) -> dict[str, Any]:
+    record = root.parent / "gate.json"
+    record.unlink(missing_ok=True)
+    _python(root, "-P", "-m", "stepbench", "gate", "base", head, "--device", "cpu", "--json", str(record))
+    (found,) = json.loads(record.read_text())["benchmarks"]
+    return {key: found[key] for key in ("verdict", "ratio", "interval")} | {"pairs": len(found["pairs"])}
+
+
+def by_asv(root: Path, head: str, seconds: float) -> dict[str, Any]:
+    attributes = (f"rounds={ASV_ROUNDS}", f"repeat=(10, 10000, {seconds / ASV_ROUNDS})")
+    flags = ["--factor", "1.03", "--interleave-rounds", *(f"--attribute={a}" for a in attributes)]
+    output = _python(root, "-m", "asv", "continuous", *flags, "base", head).stdout
+    if "BENCHMARKS" not in output or "failed" in output:
+        raise RuntimeError(output)
+    return {"verdict": "regression" if "PERFORMANCE DECREASED" in output else "pass"}
+
+
+def by_pytest(root: Path, head: str, seconds: float) -> dict[str, Any]:
+    shutil.rmtree(root / ".benchmarks", ignore_errors=True)
+    compare = ["--benchmark-compare", "--benchmark-compare-fail=median:3%"]
+    for commit, flags in (("base", ["--benchmark-save=base"]), (head, compare)):
+        git(root, "checkout", "-q", commit)
+        done = _python(root, "-B", "-m", "pytest", "test_lm.py", f"--benchmark-max-time={seconds}", *flags)
+    regressed = "Performance has regressed" in done.stdout + done.stderr
+    if done.returncode and not regressed:
+        raise RuntimeError(done.stdout)
+    return {"verdict": "regression" if regressed else "pass"}
+
+
+# Each tool, and how many times it starts Python and builds the step for one side.
+TOOLS: dict[str, tuple[Callable[[Path, str, float], dict[str, Any]], int]] = {
+    "stepbench": (by_stepbench, 0),
+    "asv": (by_asv, ASV_ROUNDS),
+    "pytest": (by_pytest, 1),
+}
+
+
+def trial(root: Path, tool: str, head: str, loaded: bool, seconds: float) -> dict[str, Any]:
+    with ExitStack() as stack:
+        for _ in range(2 * loaded):
+            stack.callback(ProcessGroup([sys.executable, "-c", LOAD]).close)
+        start = time.monotonic()
+        found = TOOLS[tool][0](root, head, seconds)
+    return {"tool": tool, "head": head, "loaded": loaded, "seconds": time.monotonic() - start, **found}
+
+
+def report(trials: list[dict[str, Any]]) -> None:
+    rows = []
+    for key in sorted({(t["tool"], t["head"], t["loaded"]) for t in trials}):
+        group = [t for t in trials if (t["tool"], t["head"], t["loaded"]) == key]
+        passes, unsure = (sum(t["verdict"] == wanted for t in group) for wanted in ("pass", "inconclusive"))
+        seconds = round(statistics.median(t["seconds"] for t in group))
+        rows.append([*map(str, (*key, len(group), passes, unsure, len(group) - passes - unsure, seconds))])
+    terminal.table(
+        ["tool", "head", "load", "runs", "pass", "inconclusive", "alarm", "median s"], rows, left=3
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("log", type=Path)
+    parser.add_argument("--no-ops", type=int, default=60)
+    parser.add_argument("--slowdowns", type=int, default=30)
+    parser.add_argument("--tools", nargs="*", choices=TOOLS, default=list(TOOLS))
+    args = parser.parse_args()
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GLIBC_TUNABLES=HUGE_PAGES)
+    trials = [json.loads(line) for line in args.log.read_text().splitlines()] if args.log.exists() else []
+    wanted = {"no-op": args.no_ops, "slowdown": args.slowdowns}
+    order = sorted((n / count, n, head) for head, count in wanted.items() for n in range(count))
+    with scratch.folder() as folder:
+        make_repository(root := folder / "repository")
+        start_up = min(_start_up(root) for _ in range(2))
+        for tool in args.tools:
+            budget = statistics.median([t["seconds"] for t in trials if t["tool"] == "stepbench"] or [30])
+            if tool == "asv":
+                by_asv(root, "no-op", 0.1)  # builds its environment, which is no part of a trial
+            for _, n, head in order:
+                if n >= sum(t["tool"] == tool and t["head"] == head for t in trials):
+                    seconds = max(budget / 2 - TOOLS[tool][1] * start_up, 1)
+                    trials.append(trial(root, tool, head, bool(n % 2), seconds))
+                    with args.log.open("a") as log:
+                        print(json.dumps(trials[-1]), file=log)
+    report(trials)
+
+
+if __name__ == "__main__":
+    main()
