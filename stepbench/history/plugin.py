@@ -8,6 +8,7 @@ rests on asv's private names, which is why its version is pinned.
 import functools
 import os
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,9 @@ def _discover(
     if (
         len(environments) > 1
         or not isinstance(env, PinnedEnvironment | ExistingEnvironment)
-        or (env.python, env.requirements, env.env_vars) != (PYTHON, {}, {})
+        or env.python not in (PYTHON, sys.executable)
+        or env.requirements
+        or env.env_vars
     ):
         raise BadInput("suites run in the environment that runs asv: drop `matrix`, `pythons` and -E")
     repository = checkouts.repository(Path(conf.repo, conf.repo_subdir))

@@ -13,7 +13,7 @@ from stepbench.measure import PHASES, Plan
 from stepbench.project import matches, may_hold
 from stepbench.report import run_table, terminal
 
-FAILED, FAILED_BEFORE, _DONE = "failed", "failed before", "done before"
+FAILED, FAILED_BEFORE = "failed", "failed before"
 _EVERYTHING = "*"
 
 
@@ -41,6 +41,10 @@ def _statuses(results: CommitResults, patterns: Sequence[str]) -> dict[str, str]
         return not patterns or any(fits(name, pattern) for pattern in patterns)
 
     return {name: note["status"] for name, note in results.notes.items() if is_selected(name)}
+
+
+def _earlier_fate(results: CommitResults, patterns: Sequence[str]) -> str:
+    return FAILED_BEFORE if "error" in _statuses(results, patterns).values() else "done before"
 
 
 def _is_finished(results: CommitResults, patterns: Sequence[str]) -> bool:
@@ -74,7 +78,7 @@ def _measure(
     recorder.save(results)
     if not _statuses(results, patterns):
         return "without the benchmarks"
-    return FAILED if "error" in statuses else "measured" if statuses else _DONE
+    return FAILED if "error" in statuses else "measured" if statuses else _earlier_fate(results, patterns)
 
 
 def record(
@@ -104,7 +108,7 @@ def record(
     ) as progress:
         for results in stored:
             if _is_finished(results, patterns):
-                fate = FAILED_BEFORE if "error" in _statuses(results, patterns).values() else _DONE
+                fate = _earlier_fate(results, patterns)
             else:
                 fate = _measure(recorder, results, patterns, plan, previous, progress)
                 progress.start(results.commit_hash[:8])
