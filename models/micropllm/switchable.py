@@ -55,6 +55,18 @@ class Pinned(nn.Module):
             return self.attention(x, cos, sin)
 
 
+def _liger_criterion(fused_head: bool) -> nn.Module:
+    from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+
+    if fused_head:
+        return LigerFusedLinearCrossEntropyLoss()
+    try:
+        # By default it rounds the loss to the logits' type, and bf16 has steps of 0.06 near a loss of 10.
+        return LigerCrossEntropyLoss(loss_dtype=torch.float32)
+    except TypeError as error:
+        raise Unsupported("this liger-kernel has no fp32 loss (pip install 'liger-kernel>=0.8.7')") from error
+
+
 class SwitchableModel(MicroPLLM):
     def __init__(self, config: Config, speedups: Speedups) -> None:
         super().__init__(config, checkpointed=speedups.checkpointing)
@@ -69,11 +81,7 @@ class SwitchableModel(MicroPLLM):
             for name in [name for name, module in self.named_modules() if isinstance(module, nn.RMSNorm)]:
                 self.set_submodule(name, LigerRMSNorm(config.width, NORM_EPS))
         if speedups.cross_entropy != "torch":
-            from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
-
-            self.criterion = (
-                LigerFusedLinearCrossEntropyLoss() if self.fused_head else LigerCrossEntropyLoss()
-            )
+            self.criterion = _liger_criterion(self.fused_head)
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
         if self.criterion is None or targets is None:

@@ -1,0 +1,99 @@
+"""The paired comparisons made so far, and what they say about any combination."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stepbench import equivalence
+from stepbench.paired import Comparison, Trial
+from stepbench.recipe.menu import PLAIN, Combination
+from stepbench.record import Result
+from stepbench.sweep import memory_needed
+
+ALPHA = 0.05
+SMALLEST_GAIN = 1.01
+MOST_PAIRS = 8
+
+Question = tuple[Combination, Combination]
+"""A base, and the head that is compared with it."""
+
+
+@dataclass(frozen=True)
+class Gain:
+    speed_up: float
+    interval: tuple[float, float] | None
+    pairs: int
+
+    @property
+    def settled(self) -> bool:
+        """Whether more pairs are of no use: it surely gains, or surely gains too little, or is too noisy."""
+        low, high = self.interval or (0, float("inf"))
+        return low > 1 or high < SMALLEST_GAIN or self.pairs >= MOST_PAIRS
+
+    @property
+    def pays(self) -> bool:
+        """Until it is settled, by the estimate alone."""
+        sure = self.interval is not None and self.interval[0] > 1
+        return self.speed_up >= SMALLEST_GAIN and (sure or not self.settled)
+
+
+@dataclass
+class Evidence:
+    tolerance: float
+    comparisons: dict[Question, Comparison] = field(default_factory=dict)
+    """In the order in which they were begun."""
+
+    def _sides(self, combination: Combination) -> Iterator[tuple[Result, list[Trial]]]:
+        for question, comparison in self.comparisons.items():
+            for side, role in zip(question, ("base", "head"), strict=True):
+                if side == combination:
+                    yield getattr(comparison, role), [getattr(pair, role) for pair in comparison.pairs]
+
+    def results(self, combination: Combination) -> list[Result]:
+        return [result for result, trials in self._sides(combination) if trials]
+
+    def failure(self, combination: Combination) -> Result | None:
+        return next((result for result, _ in self._sides(combination) if result.status != "ok"), None)
+
+    def gain(self, base: Combination, head: Combination) -> Gain | None:
+        """Head's items a second over base's."""
+        comparison = self.comparisons.get((base, head))
+        if comparison is None or not comparison.measurable or (ratio := comparison.ratio()) is None:
+            return None
+        work, times = (comparison.head.items or 1) / (comparison.base.items or 1), comparison.interval(ALPHA)
+        return Gain(work / ratio, times and (work / times[1], work / times[0]), len(comparison.pairs))
+
+    def memory(self, combination: Combination) -> int | None:
+        return max(filter(None, map(memory_needed, self.results(combination))), default=None)
+
+    def difference(self, combination: Combination) -> equivalence.Difference | None:
+        """The worst against the plain step, so that small changes cannot add up. None if nothing is known."""
+        plain, own = (
+            [t.outputs for _, trials in self._sides(c) for t in trials] for c in (PLAIN, combination)
+        )
+        return (
+            next(iter(equivalence.differences(plain, own, self.tolerance)), None) if plain and own else None
+        )
+
+    def sound(self, combination: Combination) -> bool:
+        """It has neither failed nor changed the results."""
+        difference = self.difference(combination)
+        return not self.failure(combination) and not (difference and difference.changed)
+
+    def _start_up(self, combination: Combination) -> float:
+        """Seconds before the steps are at speed. Only a combination's first worker had empty caches."""
+        found = [
+            sum(filter(None, (r.setup_seconds, r.first_step_seconds, *r.warmup_seconds)))
+            - (1 + len(r.warmup_seconds)) * statistics.median(r.seconds)
+            for r in self.results(combination)
+        ]
+        return statistics.median(found) if combination == PLAIN else found[0]
+
+    def compile_seconds(self, base: Combination, head: Combination) -> float:
+        return max(self._start_up(head) - self._start_up(base), 0)
+
+    def steps_to_repay(self, base: Combination, head: Combination) -> float | None:
+        gain, step = self.gain(base, head), self.comparisons[base, head].head.median
+        if not (gain and gain.pays and step):
+            return None
+        return self.compile_seconds(base, head) / (step * (gain.speed_up - 1))

@@ -1,0 +1,123 @@
+"""From the evidence so far: the best combination, and what to measure next.
+
+The search starts over after every pair and keeps no state of its own, so resuming needs the evidence alone.
+"""
+
+from dataclasses import dataclass, field
+
+from stepbench.recipe.evidence import Evidence, Gain, Question
+from stepbench.recipe.menu import PLAIN, Combination, Item, Menu
+from stepbench.sequential import FEWEST_PAIRS
+
+_HOPELESS = 0.8  # a switch this slow alone is not tried in combination
+_CLOSE = 0.9  # one pair does not rule out a gain above this
+_LESS_MEMORY, _SAME_MEMORY = 0.95, 1.02
+
+
+class _Unmeasured(Exception):
+    """The search cannot go on before a comparison has had its first pair."""
+
+
+@dataclass
+class Search:
+    menu: Menu
+    evidence: Evidence
+    cap: int | None = None
+    best: Combination = PLAIN
+    alone: dict[str, Question] = field(default_factory=dict)
+    tried: dict[str, Question] = field(default_factory=dict)
+    """Each switch's last trial in combination: as an addition, or when it was left out again."""
+    _missing: list[Question] = field(default_factory=list)
+    _close_calls: list[Question] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for item in self.menu.measurable():
+            self.alone[item.name] = question = frozenset(item.needs), self.menu.add(PLAIN, item.name)
+            if self._unmeasured(question):
+                self._missing.append(question)
+        try:
+            self._build()
+            self._leave_each_out()
+            self._ask(PLAIN, self.best)
+        except _Unmeasured:
+            return
+
+    def fits(self, combination: Combination) -> bool:
+        return self.cap is None or (self.evidence.memory(combination) or 0) <= self.cap
+
+    def next_question(self) -> Question | None:
+        """One pair for every question first, so that a short budget still ends with a recipe."""
+        if self._missing:
+            return self._missing[0]
+        checks = [self.tried[name] for name in self.menu.ordered(self.best)]
+        questions = [(PLAIN, self.best), *checks, *self.alone.values(), *self._close_calls]
+        gains = {question: self.evidence.gain(*question) for question in questions}
+        pairs = {question: gain.pairs for question, gain in gains.items() if gain and not gain.settled}
+        # Each in turn until it has an interval, and then the undecided ones evenly.
+        return min(pairs, key=lambda question: max(pairs[question], FEWEST_PAIRS - 1), default=None)
+
+    def _unmeasured(self, question: Question) -> bool:
+        failed = any(map(self.evidence.failure, question))
+        return question[0] != question[1] and not failed and self.evidence.gain(*question) is None
+
+    def _ask(self, base: Combination, head: Combination) -> Gain | None:
+        if self._unmeasured((base, head)):
+            self._missing.append((base, head))
+            raise _Unmeasured
+        return self.evidence.gain(base, head)
+
+    def _better(self, base: Combination, head: Combination) -> bool:
+        gain = self._ask(base, head)
+        if gain is None or not self.evidence.sound(head):
+            return False
+        if self.fits(base):
+            return gain.pays and self.fits(head)
+        share = (self.evidence.memory(head) or 0) / (self.evidence.memory(base) or 1)
+        return self.fits(head) or share < _LESS_MEMORY or (gain.pays and share < _SAME_MEMORY)
+
+    def _candidates(self) -> list[Item]:
+        """Most gain first, by the first pair alone: an order that changed would call for new comparisons."""
+        first_pairs = {}
+        for name, question in self.alone.items():
+            gain, item = self.evidence.gain(*question), self.menu.items[name]
+            if not gain or not all(map(self.evidence.sound, question)):
+                continue
+            if self.cap or (gain.speed_up > _HOPELESS and not item.for_memory):
+                first_pairs[name] = self.evidence.comparisons[question].log_ratios()[0]
+        return [self.menu.items[name] for name in sorted(first_pairs, key=first_pairs.__getitem__)]
+
+    def _build(self) -> None:
+        """Add switches one by one. One that gains nothing alone may, once the rest of the step is fast."""
+        candidates = self._candidates()
+        savers = [item.name for item in candidates if item.for_memory]
+        for item in candidates:
+            base, head = self.best, self.menu.add(self.best, item.name)
+            if self.menu.options(head) == self.menu.options(base):
+                continue
+            accepted = self._better(base, head)
+            self.tried[item.name] = base, head
+            if accepted:
+                self.best = head
+            elif (gain := self.evidence.gain(base, head)) and gain.pays and not self.fits(head):
+                lighter = (self.menu.add(head, saver) for saver in savers)
+                self.best = next((c for c in lighter if c != head and self._better(base, c)), base)
+            # Leaving out will check an addition, but not a refusal, nor a swap for an alternative.
+            gain = self.evidence.gain(base, head)
+            if (
+                gain
+                and gain.speed_up > _CLOSE
+                and self.evidence.sound(head)
+                and not (accepted and base < head)
+            ):
+                self._close_calls.append((base, head))
+
+    def _leave_each_out(self) -> None:
+        for name in reversed(self.menu.ordered(self.best)):
+            without = self.menu.remove(self.best, name)
+            needed = self._better(without, self.best) or not self.evidence.sound(without)
+            self.tried[name] = without, self.best
+            if not needed:
+                self._close_calls.append((without, self.best))
+                self.best = without
+                return self._leave_each_out()
+        return None

@@ -1,0 +1,104 @@
+"""A sweep for the terminal and for a page."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stepbench.record import Result
+from stepbench.report import html, run_table, terminal, tuning_plots, units
+from stepbench.sweep import CHECKPOINTING, Point, Pricing, Series, as_flags
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def label(series: Series, point: Point) -> str:
+    return series.entry.name + (", checkpointed" if point.options.get(CHECKPOINTING) == "true" else "")
+
+
+def _results(sweep: Sequence[Series]) -> list[Result]:
+    return [point.result for series in sweep for point in series.points if point.result]
+
+
+def _points(sweep: Sequence[Series]) -> Table:
+    rows = [
+        [
+            label(series, point),
+            "best" if point is series.best else point.status,
+            str(point.batch),
+            units.rate(point.throughput, series.entry.unit),
+            units.duration(point.result.median if point.result else None),
+            units.size(point.memory),
+        ]
+        for series in sweep
+        for point in series.points
+    ]
+    on_gpu = any("reserved" in result.memory for result in _results(sweep))
+    return ["benchmark", "status", "batch", "throughput", "step", "reserved" if on_gpu else "memory"], rows
+
+
+def _prices(sweep: Sequence[Series], pricing: Pricing) -> Table:
+    rows = [
+        [series.entry.name, f"{units.count(hours.pop('amount'))} {series.entry.unit}"]
+        + [f"{units.figure(value)} h" for value in hours.values()]
+        for series in sweep
+        for hours in pricing.hours(series.best and series.best.throughput)
+    ]
+    runs, gpus = pricing.runs, pricing.gpus
+    columns = [f"{gpus} side by side on {gpus} GPUs", f"{runs} runs on {gpus} GPUs", f"{runs} runs on one"]
+    return ["at the best point", "each run", "one run", *columns], rows
+
+
+def _best(sweep: Sequence[Series]) -> Iterator[str]:
+    for series in sweep:
+        if best := series.best:
+            rate = units.rate(best.throughput, series.entry.unit)
+            figures = f"{rate}, {units.size(best.memory)}"
+            yield f"Best for {series.entry.name}: {as_flags(best.options)} ({figures})"
+        elif any(point.result for point in series.points):
+            yield f"No point of {series.entry.name} ran within the limits."
+
+
+def _remarks(sweep: Sequence[Series]) -> list[tuple[str, str]]:
+    """Levels and texts. What several points have in common is said once."""
+    found: dict[tuple[str, str, str], list[str]] = {}
+    for series in sweep:
+        for point in series.points:
+            if result := point.result:
+                said = [("warning", text) for text in result.warnings]
+                said += [("faint", f"{key}: {v}") for key, v in result.metrics.items() if isinstance(v, str)]
+                if point.status in ("error", "skipped"):
+                    said.append(("error" if point.status == "error" else "warning", result.reason or ""))
+                for level, text in said:
+                    found.setdefault((level, label(series, point), text), []).append(str(point.batch))
+    return [(level, f"{name} at {', '.join(at)}: {text}") for (level, name, text), at in found.items()]
+
+
+def show(sweep: Sequence[Series], pricing: Pricing, environment: dict[str, Any]) -> None:
+    terminal.say(f"\n{run_table.provenance(_results(sweep), environment)}\n", "dim")
+    terminal.table(*_points(sweep), left=2)
+    terminal.say("\n" + "\n".join(_best(sweep)), "bold")
+    header, rows = _prices(sweep, pricing)
+    if rows:
+        terminal.say("")
+        terminal.table(header, rows)
+        terminal.say("Two different variants side by side take as long as the slower.", "dim")
+    for level, text in _remarks(sweep):
+        terminal.say(text, {"error": "red", "warning": "yellow", "faint": "dim"}[level])
+
+
+def page(sweep: Sequence[Series], pricing: Pricing, environment: dict[str, Any]) -> str:
+    curves: dict[str, dict[str, list[tuple[float, float, str]]]] = {}
+    for series in sweep:
+        for point in series.points:
+            if point.throughput and point.memory:
+                curve = curves.setdefault(series.entry.unit, {}).setdefault(label(series, point), [])
+                curve.append((point.memory, point.throughput, str(point.batch)))
+    return html.render(
+        "sweep.html",
+        environment,
+        provenance=run_table.provenance(_results(sweep), environment),
+        best=list(_best(sweep)),
+        charts=[tuning_plots.throughput_against_memory(found, unit) for unit, found in curves.items()],
+        points=_points(sweep),
+        prices=_prices(sweep, pricing),
+        remarks=_remarks(sweep),
+    )

@@ -1,0 +1,42 @@
+"""Tells the parent about a benchmark's switches."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from stepbench import options
+from stepbench.declaration import Benchmark, Switch
+from stepbench.errors import BadInput
+from stepbench.worker import suites
+from stepbench.worker.session import Session
+
+
+def _benchmark(session: Session) -> tuple[Benchmark, str | None]:
+    return suites.declared(session.side.name.partition("/")[0])[session.side.name]
+
+
+def _texts(values: Mapping[str, object]) -> dict[str, str]:
+    return {key: options.as_text(value) for key, value in values.items()}
+
+
+def _describe(switch: Switch) -> dict[str, Any]:
+    plain = {name: getattr(switch, name) for name in ("name", "claim", "note", "opt_in", "for_memory")}
+    needs = [switch.needs] if isinstance(switch.needs, str) else list(switch.needs)
+    return plain | {"on": _texts(switch.on), "off": _texts(switch.off), "needs": needs}
+
+
+def declared(session: Session) -> list[dict[str, Any]]:
+    return [_describe(switch) for switch in _benchmark(session)[0].switches]
+
+
+def choose(session: Session, given: dict[str, str], switch: str | None = None) -> dict[str, Any]:
+    """Take `given` as the side's options. Says what they come to, and why they cannot run here."""
+    session.side = dataclasses.replace(session.side, options=given)
+    benchmark, variant = _benchmark(session)
+    try:
+        ctx = session.context(benchmark, variant)
+    except BadInput as error:
+        return {"values": None, "unavailable": str(error)}
+    checks = [*(s.unavailable for s in benchmark.switches if s.name == switch), benchmark.unavailable]
+    reasons = (check(ctx) for check in checks if check)
+    return {"values": options.values(ctx.options), "unavailable": next(filter(None, reasons), None)}

@@ -1,0 +1,165 @@
+"""The search, on a made-up machine whose every figure is known."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from stepbench.catalog import Entry
+from stepbench.paired import Comparison, Pair, Trial
+from stepbench.project import Project
+from stepbench.recipe.evidence import Evidence
+from stepbench.recipe.findings import findings
+from stepbench.recipe.menu import Item, Menu
+from stepbench.recipe.search import Search
+from stepbench.record import Result
+from stepbench.side import Side
+
+
+def item(name, option=None, **more):
+    return Item(name, {option: name} if option else {name: "true"}, **more)
+
+
+def product(factors):
+    return lambda on: math.prod(factors.get(name, 1) for name in on)
+
+
+def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, seed=0, most=1000, **more):
+    """`more` may hold `start_up`, `items_a_step` and `fails`. All of them are functions of what is on."""
+    menu = Menu(Entry("toy/train"), Side(Project(Path())), {each.name: each for each in items})
+    evidence, generator = Evidence(1e-3), random.Random(seed)
+
+    def result(on):
+        made = Result("toy/train", memory={"peak": int(100 * (memory(on) if memory else 1))})
+        made.items = more.get("items_a_step", product({}))(on)
+        made.first_step_seconds = seconds(on) + more.get("start_up", lambda on: 0)(on)
+        if more.get("fails", lambda on: False)(on):
+            made.status, made.reason = "error", "boom"
+        return made
+
+    def trial(on):
+        return Trial([seconds(on) * math.exp(generator.gauss(0, noise))], outputs=[loss(on) if loss else 2.0])
+
+    for _ in range(most):
+        if not (question := Search(menu, evidence, cap).next_question()):
+            break
+        comparison = evidence.comparisons.setdefault(question, Comparison(*map(result, question)))
+        if comparison.measurable:
+            comparison.pairs.append(pair := Pair(*map(trial, question), block=1))
+            comparison.base.seconds += pair.base.seconds
+            comparison.head.seconds += pair.head.seconds
+    found = findings(Search(menu, evidence, cap))
+    assert found.complete or most < 1000
+    return found, {row.name: row for row in found.switches}
+
+
+def enabled(found):
+    return {row.name for row in found.switches if row.enabled}
+
+
+def test_each_row_has_the_true_gain_and_the_steps_that_repay_its_compile():
+    found, rows = explore(
+        [item("compile"), item("idle"), item("slow")],
+        product({"compile": 0.5, "slow": 1.1}),
+        start_up=lambda on: 3 + 60 * ("compile" in on),
+    )
+    assert found.options == {"compile": "true"}
+    low, high = rows["compile"].measured_gain.interval
+    assert 1.97 < low < 2 < high < 2.03
+    assert rows["compile"].compile_seconds == pytest.approx(60, abs=0.1)
+    assert rows["compile"].steps_to_repay == pytest.approx(120, rel=0.01)
+    assert (rows["slow"].note, rows["slow"].steps_to_repay) == ("slower", None)
+    assert rows["idle"].measured_gain.interval and not rows["idle"].enabled
+
+
+def test_a_switch_that_pays_only_once_the_rest_is_fast_is_found():
+    found, rows = explore(
+        [item("fused"), item("bf16")], lambda on: (10 if "bf16" in on else 100) - 0.5 * ("fused" in on)
+    )
+    assert enabled(found) == {"fused", "bf16"}
+    assert rows["fused"].measured_gain.speed_up < 1.01 < rows["fused"].gain_in_combination.interval[0]
+    assert found.best.measured_gain.speed_up == pytest.approx(100 / 9.5, rel=0.01)
+
+
+def test_leaving_out_drops_a_switch_that_later_ones_made_redundant():
+    def seconds(on):
+        return 3 if {"a", "b"} <= on else product({"first": 0.6, "a": 0.8, "b": 0.9})(on) * 10
+
+    found, _ = explore([item("first"), item("a"), item("b")], seconds)
+    assert enabled(found) == {"a", "b"}
+
+
+def test_of_alternatives_the_best_is_kept_with_what_it_needs():
+    items = [
+        item("bf16"),
+        item("flash", "attention", needs=["bf16"]),
+        item("cudnn", "attention", needs=["bf16"]),
+    ]
+    found, rows = explore(items, product({"bf16": 1.05, "flash": 0.7, "cudnn": 0.6}))
+    assert found.options == {"bf16": "true", "attention": "cudnn"}
+    assert rows["flash"].measured_gain.speed_up == pytest.approx(1 / 0.7, rel=0.01)
+    assert rows["flash"].how_to_enable == "-u bf16=true -u attention=flash"
+    assert rows["flash"].note == "cudnn was chosen instead"
+
+
+def test_changed_results_are_never_recommended_nor_small_changes_that_add_up():
+    found, rows = explore(
+        [item("wrong"), item("after", needs=["wrong"]), item("a"), item("b")],
+        product({"wrong": 0.1, "after": 0.5, "a": 0.5, "b": 0.6}),
+        loss=product({"wrong": 1.1, "a": 1.0007, "b": 1.0007}),
+    )
+    assert enabled(found) == {"a"}
+    assert [rows[name].results for name in rows] == ["changed", "changed", "same", "same"]
+    assert rows["b"].note.startswith("changes results in combination")
+
+
+def test_failures_are_shown_and_the_rest_goes_on():
+    found, rows = explore(
+        [item("broken"), item("after", needs=["broken"]), item("a"), item("b")],
+        product({"a": 0.5, "b": 0.6}),
+        fails=lambda on: "broken" in on or {"a", "b"} <= on,
+    )
+    assert enabled(found) == {"a"}
+    assert (rows["broken"].status, rows["broken"].note) == ("error", "boom")
+    assert rows["after"].note == "needs broken, which did not run"
+    assert rows["b"].note == "fails in combination: boom"
+
+
+@pytest.mark.parametrize(
+    ("cap", "expected"),
+    [
+        (None, {"hungry", "quick"}),
+        (200, {"hungry", "quick"}),
+        (120, {"hungry", "quick", "checkpointing"}),
+        (60, {"quick", "checkpointing"}),
+        (10, {"quick", "checkpointing"}),
+    ],
+)
+def test_checkpointing_is_recommended_only_where_a_cap_calls_for_it(cap, expected):
+    found, _ = explore(
+        [item("checkpointing", for_memory=True), item("hungry"), item("quick")],
+        product({"checkpointing": 1.3, "hungry": 0.5, "quick": 0.9}),
+        memory=product({"checkpointing": 0.5, "hungry": 1.5}),
+        cap=cap,
+    )
+    assert enabled(found) == expected
+    assert found.fits == (cap != 10)
+
+
+def test_a_gain_is_in_items_a_second():
+    _, rows = explore([item("half")], product({"half": 0.6}), items_a_step=product({"half": 0.5}))
+    assert rows["half"].measured_gain.speed_up == pytest.approx(0.5 / 0.6, rel=0.01)
+
+
+def test_a_short_budget_gives_a_provisional_recipe():
+    found, rows = explore([item("a"), item("b")], product({"a": 0.5, "b": 0.6}), most=5)
+    assert not found.complete and enabled(found) == {"a", "b"}
+    assert found.best.measured_gain.interval is rows["a"].measured_gain.interval is None
+
+
+def test_noise_seldom_gets_an_idle_switch_recommended():
+    items = [item("real"), *(item(f"idle{n}") for n in range(4))]
+    chosen = [enabled(explore(items, product({"real": 0.7}), noise=0.02, seed=s)[0]) for s in range(15)]
+    assert all("real" in names for names in chosen)
+    assert sum(len(names) - 1 for names in chosen) <= 0.05 * 4 * 15
