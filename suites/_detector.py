@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 Preset = Literal["full", "small", "smoke"]
 Loss = Literal["mal", "vfl"]
 RESIDENT_BATCHES = 4
+_BACKLOG_BURSTS = 5
 _GRAPH_NEEDS = ("vectorised_criterion", "fused_adamw")
 
 
@@ -92,6 +94,10 @@ class Data:
     sides: list[int]
     dtype: torch.dtype
     most_boxes: int
+    round: int = 1
+    """Steps to time together. Sizes vary and workers deliver in bursts, so one step's time would mislead."""
+    backlog: int = 0
+    """More batches than a loader can have ready. Those made during the first step would come for free."""
     workload: dict[str, object] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)
     close: Callable[[], None] = lambda: None
@@ -110,8 +116,8 @@ def set_backend_flags(options: TrainOptions) -> None:
     torch.backends.cudnn.benchmark = options.cudnn_benchmark
 
 
-def data(ctx: stepbench.Context[TrainOptions], rank: int = 0) -> Data:
-    """This rank's batches. A loader finds its rank by itself."""
+def data(ctx: stepbench.Context[TrainOptions]) -> Data:
+    """This rank's batches."""
     import torch
 
     from models.detector import synthetic
@@ -120,25 +126,48 @@ def data(ctx: stepbench.Context[TrainOptions], rank: int = 0) -> Data:
     o = ctx.options
     if o.feed == "device" and o.annotations is None:
         sides = Schedule(o.image_size, o.epochs, o.stg1_epochs_perc, o.multiscale).sizes
-        generator = torch.Generator().manual_seed(ctx.seed + rank)
+        generator = torch.Generator().manual_seed(ctx.seed + ctx.rank)
         cycle = sides if o.multiscale else sides * RESIDENT_BATCHES
         return _resident([synthetic.batch(o.batch_size, side, ctx.device, generator) for side in cycle], 0)
+
+    from models.detector.data.loaders import GpuLoader
 
     with ExitStack() as cleanup:
         feed = open_feed(ctx, "tuned" if o.feed == "device" else o.feed)
         cleanup.callback(feed.close)
         if o.feed == "device":
-            batches = list(itertools.islice(feed.batches, max(RESIDENT_BATCHES, len(feed.sizes))))
+            batches = list(itertools.islice(_reading(feed.batches), max(RESIDENT_BATCHES, len(feed.sizes))))
             return replace(_resident(batches, feed.classes), workload=feed.workload, remarks=feed.remarks)
         dtype = torch.float32 if o.feed == "reference" else torch.uint8
-        shapes = feed.classes, feed.sizes, dtype, feed.most_boxes
-        return Data(feed.batches, *shapes, feed.workload, feed.remarks, cleanup.pop_all().close)
+        burst = (
+            4 * feed.loader.group
+            if isinstance(feed.loader, GpuLoader)
+            else max(feed.loader.settings.workers, 1)
+        )
+        return Data(
+            _reading(feed.batches),
+            feed.classes,
+            feed.sizes,
+            dtype,
+            feed.most_boxes,
+            round=burst * math.ceil(len(feed.sizes) / burst),
+            backlog=_BACKLOG_BURSTS * burst,
+            workload=feed.workload,
+            remarks=feed.remarks,
+            close=cleanup.pop_all().close,
+        )
+
+
+def _reading(batches: Iterator[Batch]) -> Iterator[Batch]:
+    with stepbench.reading_input():
+        yield from batches
 
 
 def _resident(batches: list[Batch], classes: int) -> Data:
     sides = sorted({batch.images.shape[-1] for batch in batches})
     most = max(len(target.labels) for batch in batches for target in batch.targets)
-    return Data(itertools.cycle(batches), classes, sides, batches[0].images.dtype, most)
+    together = len(batches) if len(sides) > 1 else 1
+    return Data(itertools.cycle(batches), classes, sides, batches[0].images.dtype, most, round=together)
 
 
 def model_config(options: TrainOptions, source: Data) -> DetectorConfig:
@@ -178,7 +207,7 @@ def switches(ctx: stepbench.Context[TrainOptions]) -> dict[str, bool]:
     return chosen | {"static_shapes": possible and (tuned if o.cuda_graph is None else o.cuda_graph)}
 
 
-def trainer(ctx: stepbench.Context[TrainOptions], source: Data, *, graphs: bool = True) -> Trainer:
+def trainer(ctx: stepbench.Context[TrainOptions], source: Data) -> Trainer:
     """The variant's trainer. Both variants draw the same weights from the same seed."""
     import torch
 
@@ -189,10 +218,12 @@ def trainer(ctx: stepbench.Context[TrainOptions], source: Data, *, graphs: bool 
     set_backend_flags(ctx.options)
     config = model_config(ctx.options, source)
     criterion = criterion_config(ctx.options, config.classes)
-    training = TrainingConfig(precision=precision(ctx), debug_nan=ctx.options.debug_nan, seed=ctx.seed)
+    training = TrainingConfig(
+        precision=precision(ctx), debug_nan=ctx.options.debug_nan, seed=ctx.seed + ctx.rank
+    )
     speedups = Speedups(**switches(ctx))
     torch.manual_seed(ctx.seed)
     model = Detector(config).to(ctx.device)
-    if graphs and speedups.static_shapes:
+    if speedups.static_shapes and not (ctx.profiling or ctx.shares):
         return CapturedTrainer(model, criterion, training, speedups)
     return Trainer(model, criterion, training, speedups, ctx.mark)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import stepbench
-from suites import _detector
+from suites import _detector, _detector_ddp, _detector_switches
 from suites._detector import CriterionOptions, Data, ModelOptions, TrainOptions
 
 if TYPE_CHECKING:
     from models.detector.data.batch import Batch
 
 Metrics = dict[str, float | str]
-Training = tuple[Callable[["Batch"], object], Callable[[], Metrics]]
+Training = tuple[Callable[["Batch"], object], Callable[[], Metrics], stepbench.Parallel | None]
 
 
 def _cannot_train(ctx: stepbench.Context[TrainOptions]) -> str | None:
@@ -35,25 +36,34 @@ def _cannot_train(ctx: stepbench.Context[TrainOptions]) -> str | None:
     options=TrainOptions,
     unavailable=_cannot_train,
     tolerance=0.03,
+    switches=_detector_switches.SWITCHES,
 )
 def train(ctx: stepbench.Context[TrainOptions]) -> stepbench.Step:
     """One step of the detector: forward, criterion, backward, clipping, AdamW and the EMA."""
     source = _detector.data(ctx)
     with ExitStack() as cleanup:
         cleanup.callback(source.close)
-        step, metrics = _peer(ctx, source) if ctx.variant == "transformers" else _ours(ctx, source)
+        step, metrics, parallel = _peer(ctx, source) if ctx.variant == "transformers" else _ours(ctx, source)
         close = cleanup.pop_all().close
 
+    backlog = itertools.islice(source.batches, source.backlog)
+
     def run() -> object:
-        ctx.mark("data")
-        return step(next(source.batches))
+        for _ in range(source.round):
+            ctx.mark("data")
+            loss = step(next(source.batches))
+        deque(backlog, maxlen=0)  # which leaves nothing to drop after the first call
+        return loss
+
+    timed_together = {"steps in each timed call": source.round} if source.round > 1 else {}
 
     return stepbench.Step(
         run=run,
-        items=ctx.options.batch_size,
+        items=ctx.options.batch_size * source.round,
         workload=source.workload,
-        metrics=lambda: {**source.remarks, **metrics()},
+        metrics=lambda: {**source.remarks, **timed_together, **metrics()},
         close=close,
+        parallel=parallel,
     )
 
 
@@ -62,7 +72,7 @@ def _ours(ctx: stepbench.Context[TrainOptions], source: Data) -> Training:
     from models.detector.divergence import Diverged
     from models.detector.targets import bucket
 
-    trainer = _detector.trainer(ctx, source, graphs=not ctx.profiling)
+    trainer = _detector.trainer(ctx, source)
     captured = trainer if isinstance(trainer, CapturedTrainer) else None
     shapes = {
         Shape((ctx.options.batch_size, 3, side, side), source.dtype, capacity)
@@ -86,12 +96,13 @@ def _ours(ctx: stepbench.Context[TrainOptions], source: Data) -> Training:
         if captured:
             found["graphs"] = len(captured.graphs)
         elif trainer.speedups.static_shapes:
-            found["graphs"] = "none: profiled uncaptured, as a graph hides its stages"
+            why = "a graph hides its stages" if ctx.profiling else "ranks would capture at different steps"
+            found["graphs"] = f"none: run uncaptured, as {why}"
         if trainer.scaler.is_enabled():
             found["steps skipped by the scaler"] = f"{trainer.skipped_steps()} of {trainer.steps}"
         return found
 
-    return step, metrics
+    return step, metrics, _detector_ddp.parallel(ctx, trainer, source.batches)
 
 
 def _peer(ctx: stepbench.Context[TrainOptions], source: Data) -> Training:
@@ -102,7 +113,7 @@ def _peer(ctx: stepbench.Context[TrainOptions], source: Data) -> Training:
     config = _detector.model_config(ctx.options, source)
     training = TrainingConfig(precision=_detector.precision(ctx))
     step = peer_step(config, training, ctx.device, bool(ctx.options.channels_last), ctx.mark)
-    return step, lambda: {"note": "its own loss, with no matching union, and no EMA"}
+    return step, lambda: {"note": "its own loss, with no matching union, and no EMA"}, None
 
 
 def _no_solver(ctx: stepbench.Context[CriterionOptions]) -> str | None:
@@ -117,7 +128,7 @@ def _no_solver(ctx: stepbench.Context[CriterionOptions]) -> str | None:
     tolerance=1e-5,
 )
 def criterion(ctx: stepbench.Context[CriterionOptions]) -> stepbench.Step:
-    """Matching, all the losses and their gradients, from targets on the host and predictions on the device."""
+    """Matching, all the losses and their gradients, starting from targets on the host."""
     import torch
 
     from models.detector import synthetic

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.detector.config import DetectorConfig, Stage
-from models.detector.layers import ConvNorm, Fusable, is_channels_last, join_channels
+from models.detector.folding import foldable, folded_conv
+from models.detector.layers import ConvNorm, Fusable, Tap, join_channels
 
 
 def _pad_after(x: Tensor) -> Tensor:
@@ -23,14 +24,12 @@ class Stem(Fusable):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.entry(images)
-        if self.runs_fused(x) and is_channels_last(x):
+        if self.runs_fused_on_map(x) and foldable(self.widen.conv, x):
             from models.detector.kernels.pooling import pool_and_join
 
             branch = x
             for layer in (self.narrow, self.widen):
-                # Padding the weight to 3 x 3 gives the same sums, and spares a copy of the largest maps.
-                weight = F.pad(layer.conv.weight, (1, 0, 1, 0))
-                branch = layer.normalise(F.conv2d(branch, weight, padding=1))
+                branch = layer.normalise(folded_conv(layer.conv, branch))
             x = pool_and_join(x, branch)
         else:
             x = _pad_after(x)
@@ -55,13 +54,16 @@ class Block(nn.Module):
         )
         self.squeeze = ConvNorm(inputs + layers * stage.middle, stage.channels // 2, 1, "scaled_relu")
         self.excite = ConvNorm(stage.channels // 2, stage.channels, 1, "scaled_relu")
+        self.tap = Tap()
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:
-        chain = [x]
+        chain, latest = [], x
         for layer in self.layers:
-            chain.append(layer(chain[-1]))
-        mixed = self.excite(self.squeeze(join_channels(chain)))
+            kept, read = self.tap(latest)
+            chain.append(kept)
+            latest = layer(read)
+        mixed = self.excite(self.squeeze(join_channels([*chain, latest])))
         return mixed + x if self.residual else mixed
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from models.detector.config import CriterionConfig
-from models.detector.data.batch import Target
+from models.detector.data.batch import Batch, Target
 from models.detector.denoising import DRAWS
 from models.detector.model import Detector
 from models.detector.targets import pad_targets
@@ -32,7 +32,7 @@ def _tensors(inputs: Inputs) -> list[Tensor]:
 def rehearsal(trainer: Trainer) -> Iterator[None]:
     """Steps taken inside leave no trace in the weights, the statistics, the optimiser or the average."""
     moments = [value for state in trainer.optimiser.state.values() for value in state.values()]
-    state = [trainer.watch.first_bad, *moments]
+    state = [trainer.watch.step, trainer.watch.first_bad, *moments]
     for module in (trainer.model, trainer.ema):
         state += [*module.parameters(), *module.buffers()]
     saved, scaler = [tensor.detach().clone() for tensor in state], trainer.scaler.state_dict()
@@ -67,24 +67,41 @@ class CapturedTrainer(Trainer):
         # Nothing in the pool outlives a replay, so the graphs can share it and run in any order.
         self._pool = torch.cuda.graph_pool_handle()
 
+    def step(self, batch: Batch) -> Tensor:
+        inputs = self.transfer(batch)
+        shape = Shape(tuple(inputs.images.shape), inputs.images.dtype, inputs.padded.labels.shape[1])
+        if shape not in self.graphs:
+            self.capture([shape])
+        graph, fixed = self.graphs[shape]
+        for destination, source in zip(_tensors(fixed), _tensors(inputs), strict=True):
+            destination.copy_(source)
+        for scalar, value in zip(self._scalars, self._advance(), strict=True):
+            scalar.fill_(value)
+        graph.replay()
+        self.watch.check(wait=self.config.debug_nan)
+        return self._loss.clone()
+
     def capture(self, shapes: Iterable[Shape]) -> None:
         """Get ready for these shapes now. Any other is captured in the step that first meets it."""
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         wanted = sorted(set(shapes) - set(self.graphs), key=lambda s: (s.images, s.capacity), reverse=True)
         blanks = {shape: self._blank(shape) for shape in wanted}
         learning_rate, keep, take = self._scalars
-        self.optimiser.param_groups[0].update(lr=learning_rate, capturable=True)
+        self.optimiser.param_groups[0].update(lr=learning_rate, capturable=False)
 
         # Compiling, choosing algorithms and making the optimiser's state cannot happen inside a capture.
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream), rehearsal(self):
             for inputs in blanks.values():
-                self._compute(inputs, keep, take)
+                self._backward(inputs)
+                self._update(keep, take)
+        self.optimiser.param_groups[0]["capturable"] = True
         for shape, inputs in blanks.items():
             graph = torch.cuda.CUDAGraph()
             # A loader's threads may go on using CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                self._loss.copy_(self._compute(inputs, keep, take))
+                self._loss.copy_(self._backward(inputs))
+                self._update(keep, take)
             self.graphs[shape] = graph, inputs
 
     def _blank(self, shape: Shape) -> Inputs:
@@ -99,15 +116,3 @@ class CapturedTrainer(Trainer):
         padded = pad_targets(targets, self.criterion, shape.capacity).to(self.device)
         noise = torch.zeros(*padded.slot_targets.shape, DRAWS, device=self.device)
         return Inputs(self._images[key], padded, noise, targets)
-
-    def _run(self, inputs: Inputs, learning_rate: float, keep: float, take: float) -> Tensor:
-        shape = Shape(tuple(inputs.images.shape), inputs.images.dtype, inputs.padded.labels.shape[1])
-        if shape not in self.graphs:
-            self.capture([shape])
-        graph, fixed = self.graphs[shape]
-        for destination, source in zip(_tensors(fixed), _tensors(inputs), strict=True):
-            destination.copy_(source)
-        for scalar, value in zip(self._scalars, (learning_rate, keep, take), strict=True):
-            scalar.fill_(value)
-        graph.replay()
-        return self._loss.clone()

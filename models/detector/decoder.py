@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from models.detector.boxes import BINS, EDGE_REACH, EDGE_SCALE, bin_offsets, move_edges
 from models.detector.config import DetectorConfig
 from models.detector.deformable import DeformableAttention, Memory
-from models.detector.layers import MLP, Fusable, SelfAttention, full_precision
+from models.detector.layers import MLP, Fusable, Linear, ResidualNorm, SelfAttention, full_precision
 
 PEAKS = 4
 
@@ -22,9 +22,9 @@ class Groups(NamedTuple):
     edges: Tensor  # [layers, batch, queries, 4, BINS], logits
 
 
-def class_head(config: DetectorConfig) -> nn.Linear:
+def class_head(config: DetectorConfig) -> Linear:
     """Starts out giving every class 1%, or the background's loss would swamp the first steps."""
-    head = nn.Linear(config.width, config.classes)
+    head = Linear(config.width, config.classes)
     nn.init.constant_(head.bias, -math.log(99))
     return head
 
@@ -41,23 +41,22 @@ class DecoderLayer(nn.Module):
         super().__init__()
         width = config.width
         self.attention = SelfAttention(width, config.heads)
-        self.attention_norm = nn.LayerNorm(width)
+        self.attention_norm = ResidualNorm(width)
         self.look = DeformableAttention(config)
-        self.gate = nn.Linear(2 * width, 2 * width)
-        self.gate_norm = nn.LayerNorm(width)
+        self.gate = Linear(2 * width, 2 * width)
+        self.gate_norm = ResidualNorm(width)
         self.mlp = MLP(width, config.feedforward, width)
-        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp_norm = ResidualNorm(width)
         nn.init.zeros_(self.gate.weight)
         nn.init.zeros_(self.gate.bias)
 
     def forward(
         self, x: Tensor, position: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None
     ) -> Tensor:
-        x = self.attention_norm(x + self.attention(x, position, visible))
+        x = self.attention_norm(x, self.attention(x, position, visible))
         seen = self.look(x + position, boxes, memory)
-        keep, take = self.gate(torch.cat([x, seen], -1)).sigmoid().chunk(2, -1)
-        x = self.gate_norm(keep * x + take * seen)
-        return self.mlp_norm(x + self.mlp(x))
+        x = self.gate_norm(x, seen, self.gate(torch.cat([x, seen], -1)))
+        return self.mlp_norm(x, self.mlp(x))
 
 
 class Head(Fusable):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.detector.config import DetectorConfig
-from models.detector.layers import Fusable, full_precision
+from models.detector.layers import Fusable, Linear, full_precision
 
 
 class Memory(NamedTuple):
@@ -44,7 +44,7 @@ class DeformableAttention(Fusable):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         self.heads, self.points = config.heads, config.points
-        self.plan = nn.Linear(config.width, config.heads * sum(config.points) * 3)
+        self.plan = Linear(config.width, config.heads * sum(config.points) * 3)
 
         # At first each head looks along a ray of its own, out to the box's edge, with equal weights.
         angles = torch.arange(config.heads) * (2 * math.pi / config.heads)

@@ -14,9 +14,12 @@ class DivergenceWatch:
     """The device notes the first bad step, and the host reads a copy of that note whenever it arrives."""
 
     def __init__(self, device: torch.device) -> None:
-        self.step = torch.zeros((), dtype=torch.long, device=device)
+        self.step = torch.ones((), dtype=torch.long, device=device)
         self.first_bad = torch.zeros(len(_SUBJECTS), dtype=torch.long, device=device)
         self._on_host = torch.zeros(len(_SUBJECTS), dtype=torch.long, pin_memory=device.type == "cuda")
+
+    def next_step(self) -> None:
+        self.step += 1
 
     def note_boxes(self, boxes: Tensor) -> None:
         self._note(self.first_bad[0], boxes)

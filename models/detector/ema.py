@@ -1,9 +1,10 @@
 """An exponential moving average of a model's state: as a loop, and as a few calls with the same bits."""
 
 import copy
+import gc
 import math
+import operator
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -115,23 +116,23 @@ class _Plan:
         self.packs = [_Pack(*lists) for lists in kinds.values() if lists[0][0].is_floating_point()]
         self.copied = [lists for lists in kinds.values() if not lists[0][0].is_floating_point()]
 
+        # `.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both.
         self.roots = average, model
         modules = [module for root in self.roots for module in root.modules()]
-        self.tables: list[dict[str, Any]] = [
-            t for m in modules for t in (m._parameters, m._buffers, m._modules)
-        ]
-        # Holding the members keeps their ids from being reused.
-        self.members = list(chain.from_iterable(map(dict.values, self.tables)))
+        self.tables = [table for m in modules for table in (m._parameters, m._buffers, m._modules)]
+        self.members = gc.get_referents(*self.tables)
         self.tensors = [tensor for lists in kinds.values() for side in lists for tensor in side]
-        self.signature = self._signature()
-
-    def _signature(self) -> tuple[list[int], list[int]]:
-        """`.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both."""
-        members = chain.from_iterable(map(dict.values, filter(None, self.tables)))
-        return list(map(id, members)), list(map(Tensor.data_ptr, self.tensors))
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
 
     def fits(self, average: nn.Module, model: nn.Module) -> bool:
-        return self.roots == (average, model) and self.signature == self._signature()
+        # What the tables hold, in one call: walking them in Python would take longer than the update.
+        members = gc.get_referents(*self.tables)
+        return (
+            self.roots == (average, model)
+            and len(members) == len(self.members)
+            and all(map(operator.is_, members, self.members))
+            and self.addresses == list(map(Tensor.data_ptr, self.tensors))
+        )
 
 
 class ForeachEMA(LoopEMA):

@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.detector.config import DetectorConfig
-from models.detector.layers import MLP, ConvNorm, SelfAttention, is_channels_last, join_channels
+from models.detector.layers import (
+    MLP,
+    ConvNorm,
+    Fusable,
+    ResidualNorm,
+    SelfAttention,
+    Tap,
+    is_channels_last,
+    join_channels,
+)
 
 
 @functools.cache
@@ -19,27 +28,21 @@ def _positions(rows: int, columns: int, width: int, device: torch.device, dtype:
     return torch.cat([angles.sin(), angles.cos()], -1).flatten(1).to(device, dtype)
 
 
-def _doubled(x: Tensor) -> Tensor:
-    """Nearest-neighbour upsampling, which only copies: autocast would do it in float32."""
-    with torch.autocast(x.device.type, enabled=False):
-        return F.interpolate(x, scale_factor=2.0)
-
-
 class GlobalAttention(nn.Module):
     """One post-norm transformer layer over a feature map's pixels."""
 
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         self.attention = SelfAttention(config.width, config.heads)
-        self.attention_norm = nn.LayerNorm(config.width)
+        self.attention_norm = ResidualNorm(config.width)
         self.mlp = MLP(config.width, config.feedforward, config.width, activation=F.gelu)
-        self.mlp_norm = nn.LayerNorm(config.width)
+        self.mlp_norm = ResidualNorm(config.width)
 
     def forward(self, features: Tensor) -> Tensor:
         _, width, rows, columns = features.shape
         x = features.flatten(2).transpose(1, 2)
-        x = self.attention_norm(x + self.attention(x, _positions(rows, columns, width, x.device, x.dtype)))
-        x = self.mlp_norm(x + self.mlp(x))
+        x = self.attention_norm(x, self.attention(x, _positions(rows, columns, width, x.device, x.dtype)))
+        x = self.mlp_norm(x, self.mlp(x))
         x = x.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
         return x if is_channels_last(features) else x.contiguous()
 
@@ -60,8 +63,8 @@ class Branch(nn.Module):
         return self.exit(F.silu(self.wide(through) + self.point(through)) + around)
 
 
-class Fusion(nn.Module):
-    """Mixes two feature maps of one size (RepNCSPELAN4)."""
+class Fusion(Fusable):
+    """Mixes a feature map with its neighbour in the pyramid (RepNCSPELAN4)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -69,11 +72,24 @@ class Fusion(nn.Module):
         self.first = Branch(width, width // 4)
         self.second = Branch(width // 4, width // 4)
         self.exit = ConvNorm(2 * width + width // 2, width, 1, "silu")
+        self.tap = Tap()
 
-    def forward(self, resized: Tensor, resident: Tensor) -> Tensor:
-        x = self.entry(join_channels([resized, resident]))
-        first = self.first(x[:, x.shape[1] // 2 :].clone())
-        return self.exit(join_channels([x, first, self.second(first)]))
+    def forward(self, neighbour: Tensor, resident: Tensor) -> Tensor:
+        x, half = self.tap(self.entry(self._join(neighbour, resident)), resident.shape[1])
+        first, read = self.tap(self.first(half))
+        return self.exit(join_channels([x, first, self.second(read)]))
+
+    def _join(self, neighbour: Tensor, resident: Tensor) -> Tensor:
+        """A coarser neighbour is doubled in size first."""
+        if neighbour.shape != resident.shape:
+            if self.runs_fused_on_map(neighbour) and self.runs_fused_on_map(resident):
+                from models.detector.kernels.routing import double_and_join
+
+                return double_and_join(neighbour, resident)
+            # Nearest-neighbour upsampling only copies, and autocast would do it in float32.
+            with torch.autocast(neighbour.device.type, enabled=False):
+                neighbour = F.interpolate(neighbour, scale_factor=2.0)
+        return join_channels([neighbour, resident])
 
 
 class Encoder(nn.Module):
@@ -93,8 +109,8 @@ class Encoder(nn.Module):
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         fine, middle, coarse = (project(x) for project, x in zip(self.project, maps, strict=True))
         coarse = self.lateral[0](self.attend(coarse))
-        middle = self.lateral[1](self.top_down[0](_doubled(coarse), middle))
-        fine = self.top_down[1](_doubled(middle), fine)
+        middle = self.lateral[1](self.top_down[0](coarse, middle))
+        fine = self.top_down[1](middle, fine)
         middle = self.bottom_up[0](self.shrink[0](fine), middle)
         coarse = self.bottom_up[1](self.shrink[1](middle), coarse)
         return [fine, middle, coarse]

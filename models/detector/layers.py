@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.detector import kernels
+from models.detector.folding import foldable, folded_conv
 
 Activation = Literal["none", "silu", "scaled_relu"]
+NORM_EPS = 1e-5
 
 
 class Fusable(nn.Module):
@@ -20,6 +22,10 @@ class Fusable(nn.Module):
 
     def runs_fused(self, x: Tensor) -> bool:
         return self.fused and kernels.available(x)
+
+    def runs_fused_on_map(self, x: Tensor) -> bool:
+        """The kernels for feature maps need channels-last, and channels in eights."""
+        return self.runs_fused(x) and is_channels_last(x) and x.shape[1] % 8 == 0
 
 
 def full_precision(x: Tensor) -> Tensor:
@@ -60,10 +66,12 @@ class ConvNorm(Fusable):
         self.shift = nn.Parameter(torch.zeros(1)) if activation == "scaled_relu" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.runs_fused(x) and self.conv.kernel_size == (3, 3) and foldable(self.conv, x):
+            return self.normalise(folded_conv(self.conv, x))
         return self.normalise(self.conv(x))
 
     def normalise(self, x: Tensor) -> Tensor:
-        if self.runs_fused(x) and self.norm.training and is_channels_last(x) and x.shape[1] % 8 == 0:
+        if self.runs_fused_on_map(x) and self.norm.training:
             from models.detector.kernels.batch_norm import norm_and_activate
 
             return norm_and_activate(x, self.norm, self.activation, self.gain, self.shift)
@@ -73,10 +81,56 @@ class ConvNorm(Fusable):
         return F.silu(x) if self.activation == "silu" else x
 
 
+class Tap(Fusable):
+    """A map on its way to a `cat`, and its channels from `start` on, for a convolution that reads them."""
+
+    def forward(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+        if self.runs_fused_on_map(x) and start % 8 == 0:
+            from models.detector.kernels.routing import fused_tap
+
+            return fused_tap(x, start)
+        return x, x[:, start:] if start else x
+
+
+class Linear(Fusable, nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.runs_fused(input):
+            from models.detector.kernels.bias import fused_linear
+
+            return fused_linear(self, input)
+        return super().forward(input)
+
+
+class ResidualNorm(Fusable):
+    """Layer norm of `x + y`. `gates` is twice as wide, and holds the logits of a factor for each."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+
+    def forward(
+        self, x: Tensor, y: Tensor | None = None, gates: Tensor | None = None, *, rounded: bool = False
+    ) -> Tensor:
+        """`rounded` gives the result in `x`'s precision, for when only a matrix product will read it."""
+        dtype = x.dtype if rounded else self.weight.dtype
+        if self.runs_fused(x):
+            from models.detector.kernels.layer_norm import fused_norm
+
+            return fused_norm(x, y, gates, self.weight, self.bias, NORM_EPS, dtype)
+        if y is not None and gates is not None:
+            keep, take = gates.sigmoid().chunk(2, -1)
+            x = keep * x + take * y
+        elif y is not None:
+            x = x + y
+        return F.layer_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.bias, NORM_EPS).to(
+            dtype
+        )
+
+
 class MLP(nn.Module):
     def __init__(self, *widths: int, activation: Callable[[Tensor], Tensor] = F.relu) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+        self.layers = nn.ModuleList(Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
@@ -97,9 +151,9 @@ class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query_key = nn.Linear(width, 2 * width)
-        self.value = nn.Linear(width, width)
-        self.output = nn.Linear(width, width)
+        self.query_key = Linear(width, 2 * width)
+        self.value = Linear(width, width)
+        self.output = Linear(width, width)
 
     def forward(self, x: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
         query, key = self.query_key(x + position).unflatten(-1, (2, self.heads, -1)).unbind(2)

@@ -12,7 +12,7 @@ from models.detector.decoder import Decoder, Groups, class_head
 from models.detector.deformable import Memory
 from models.detector.denoising import NoisedQueries, visibility
 from models.detector.encoder import Encoder
-from models.detector.layers import MLP, Fusable, full_precision
+from models.detector.layers import MLP, Fusable, Linear, ResidualNorm, full_precision
 
 
 class Predictions(NamedTuple):
@@ -53,7 +53,8 @@ class Proposals(nn.Module):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         self.queries = config.queries
-        self.embed = nn.Sequential(nn.Linear(config.width, config.width), nn.LayerNorm(config.width))
+        self.embed = Linear(config.width, config.width)
+        self.norm = ResidualNorm(config.width)
         self.classify = class_head(config)
         self.box = MLP(config.width, config.width, config.width, 4).starting_at_zero()
 
@@ -63,19 +64,21 @@ class Proposals(nn.Module):
         anchors = _anchors(
             tuple(memory.shapes), tokens.device, torch.promote_types(tokens.dtype, torch.float32)
         )
-        usable = anchors[:, :1].isfinite()
+        usable = anchors[:, 0].isfinite()  # the other pixels count as zeros
         # Only the chosen pixels get a gradient, so they are embedded again and the rest is let go. This
         # avoids `no_grad`, under which autocast would cache casts of the weights that have no gradient.
-        scores = self.classify(self.embed(tokens.detach() * usable)).detach().amax(-1)
-        chosen = scores.topk(self.queries).indices
-        content = self.embed(
-            tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2])) * usable[chosen]
-        )
+        blank = self._score(tokens.new_zeros(1, tokens.shape[2]))
+        chosen = self._score(tokens.detach()).where(usable, blank).topk(self.queries).indices
+        picked = tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2]))
+        content = self.norm(self.embed(picked * usable[chosen, None]))
         return (
             content,
             full_precision(self.classify(content)),
             (self.box(content) + anchors[chosen]).sigmoid(),
         )
+
+    def _score(self, tokens: Tensor) -> Tensor:
+        return self.classify(self.norm(self.embed(tokens), rounded=True)).detach().amax(-1)
 
 
 class Detector(nn.Module):

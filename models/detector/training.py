@@ -99,14 +99,22 @@ class Trainer:
 
     def step(self, batch: Batch) -> Tensor:
         """Train on one batch and return its loss. Raises `Diverged`, on a GPU possibly a step or two late."""
-        self.mark("transfer")
-        inputs = self.transfer(batch)
-        self.steps += 1
-        self.watch.step.fill_(self.steps)
-        learning_rate = self.config.learning_rate * min(1, self.steps / max(1, self.config.warmup_steps))
-        loss = self._run(inputs, learning_rate, *self.ema.advance())
-        self.watch.check(wait=self.config.debug_nan)
+        loss = self.backward(batch)
+        self.update()
         return loss
+
+    def backward(self, batch: Batch, weight: float = 1.0) -> Tensor:
+        """The first half of `step`: add the gradient of `weight` times the loss, and return that product."""
+        self.mark("transfer")
+        return self._backward(self.transfer(batch), weight)
+
+    def update(self) -> None:
+        """The second half: use the gradients and clear them."""
+        self.mark("optimiser")
+        learning_rate, keep, take = self._advance()
+        self.optimiser.param_groups[0]["lr"] = learning_rate
+        self._update(keep, take)
+        self.watch.check(wait=self.config.debug_nan)
 
     def finish(self) -> None:
         """Wait for the last step, and raise `Diverged` if any step was not finite."""
@@ -146,23 +154,26 @@ class Trainer:
         self.watch.note_loss(loss)
         return loss
 
-    def _run(self, inputs: Inputs, learning_rate: float, keep: float, take: float) -> Tensor:
-        self.optimiser.param_groups[0]["lr"] = learning_rate
-        return self._compute(inputs, keep, take)
+    def _advance(self) -> tuple[float, float, float]:
+        """Count a step, and return its learning rate and the EMA's two shares."""
+        self.steps += 1
+        warmed = min(1, self.steps / max(1, self.config.warmup_steps))
+        return self.config.learning_rate * warmed, *self.ema.advance()
 
-    def _compute(self, inputs: Inputs, keep: float | Tensor, take: float | Tensor) -> Tensor:
-        """All of the step's work on the device."""
-        loss = self.loss(inputs)
+    # These two are all of the step's work on the device, and are what a CUDA graph records.
+
+    def _backward(self, inputs: Inputs, weight: float = 1.0) -> Tensor:
+        loss = self.loss(inputs) * weight
         self.mark("backward")
         self.scaler.scale(loss).backward()
+        return loss.detach()
 
-        self.mark("optimiser")
+    def _update(self, keep: float | Tensor, take: float | Tensor) -> None:
         self.scaler.unscale_(self.optimiser)
         nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm)
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
-
+        self.watch.next_step()
         self.mark("EMA")
         self.ema.blend(self.model, keep, take)
-        return loss.detach()

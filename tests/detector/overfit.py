@@ -20,7 +20,7 @@ from models.detector.data.table import load_table
 from models.detector.model import Detector
 from models.detector.training import Speedups, Trainer, TrainingConfig
 
-SIDE, BATCH, STEPS, WINDOW = 320, 9, 420, 30
+SIDE, BATCH, STEPS, WINDOW = 320, 9, 240, 30
 
 
 def read_batches(folder, device):

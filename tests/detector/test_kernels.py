@@ -17,9 +17,10 @@ from scipy.optimize import linear_sum_assignment
 
 from models.detector.backbone import Stem
 from models.detector.boxes import BINS
+from models.detector.criterion.terms import matching_cost
 from models.detector.decoder import PEAKS, summarise
 from models.detector.deformable import Memory, sample
-from models.detector.layers import ConvNorm
+from models.detector.layers import ConvNorm, Linear, ResidualNorm, Tap
 
 pytest.importorskip("triton")
 
@@ -68,6 +69,15 @@ def compare(fused, plain, inputs, tolerance, parameters=((), ())):
     assert_near(*results, tolerance)
 
 
+def fused_and_plain(layer):
+    for parameter in layer.to(DEVICE).parameters():
+        parameter.data += torch.randn_like(parameter) / 3
+    plain = copy.deepcopy(layer).double()
+    for module in layer.modules():
+        module.fused = True
+    return layer, plain
+
+
 def feature_map(*shape, dtype):
     return torch.randn(shape, device=DEVICE).to(dtype, memory_format=torch.channels_last)
 
@@ -83,12 +93,15 @@ def test_batch_norm(activation, channels, mean, dtype, monkeypatch):
 
     if INTERPRETED:
         monkeypatch.setattr(batch_norm, "PARTS", 2)  # so that a small map takes a program several tiles
-    fused = ConvNorm(channels, channels, 1, activation).to(DEVICE)
-    for parameter in fused.parameters():
-        parameter.data += torch.randn_like(parameter) / 3
-    plain = copy.deepcopy(fused).double()
-    fused.fused = True
-    x = feature_map(*((2, channels, 9, 11) if INTERPRETED else (5, channels, 61, 97)), dtype=dtype) + mean
+    fused, plain = fused_and_plain(ConvNorm(channels, channels, 1, activation))
+    # A ReLU's gradient jumps at 0, so no value may lie within rounding of it: these take a few levels.
+    x = (
+        feature_map(*((2, channels, 9, 11) if INTERPRETED else (5, channels, 61, 97)), dtype=dtype)
+        .mul(4)
+        .round()
+        / 4
+        + mean
+    )
 
     def joined(layer):
         # `cat` hands back a slice of its gradient, as it does in the model.
@@ -118,11 +131,9 @@ def test_pooling_with_ties_and_negative_edges(dtype):
 
 @kernel
 def test_the_fused_stem():
-    fused = Stem(16).to(DEVICE, memory_format=torch.channels_last)
-    plain = copy.deepcopy(fused).double()
-    fused.fused = True
-    weights = [[stem.narrow.conv.weight, stem.widen.conv.weight] for stem in (fused, plain)]
-    images = feature_map(2, 3, 16, 24, dtype=torch.float32)
+    fused, plain = fused_and_plain(Stem(16).to(memory_format=torch.channels_last))
+    weights = [[layer.conv.weight for layer in stem.children()] for stem in (fused, plain)]
+    images = feature_map(2, 3, 12, 32, dtype=torch.float32)
     compare(lambda x: (fused(x),), lambda x: (plain(x),), [images], 1e-4, weights)
 
 
@@ -142,6 +153,73 @@ def test_deformable_attention(dtype):
         [tokens, plan],
         TOLERANCES[dtype],
     )
+
+
+@kernel
+@dtypes
+@pytest.mark.parametrize("start", [0, 24])
+def test_taps(start, dtype):
+    fused, plain = Tap(), Tap()
+    fused.fused = True
+
+    def joined(tap):
+        return lambda x: (torch.cat(tap(x, start), 1),)
+
+    compare(joined(fused), joined(plain), [feature_map(2, 48, 9, 11, dtype=dtype)], TOLERANCES[dtype])
+
+
+@kernel
+@dtypes
+def test_doubling(dtype):
+    from models.detector.kernels.routing import double_and_join
+
+    compare(
+        lambda small, resident: (double_and_join(small, resident),),
+        lambda small, resident: (torch.cat([F.interpolate(small, scale_factor=2.0), resident], 1),),
+        [feature_map(2, 96, 3, 5, dtype=dtype), feature_map(2, 96, 6, 10, dtype=dtype)],
+        TOLERANCES[dtype],
+    )
+
+
+@kernel
+@dtypes
+@pytest.mark.parametrize("terms", [1, 2, 3], ids=["alone", "sum", "gated"])
+def test_layer_norm(terms, dtype, monkeypatch):
+    from models.detector.kernels import layer_norm
+
+    monkeypatch.setattr(layer_norm, "PARTS", 3)
+    width = 24 if INTERPRETED else 256
+    fused, plain = fused_and_plain(ResidualNorm(width))
+    inputs = [torch.randn(3, 7, n * width, device=DEVICE).to(dtype) + 1 for n in (1, 1, 2)][:terms]
+    parameters = [list(layer.parameters()) for layer in (fused, plain)]
+    compare(lambda *x: (fused(*x),), lambda *x: (plain(*x),), inputs, TOLERANCES[dtype], parameters)
+
+
+@kernel
+@pytest.mark.parametrize("outputs", [1, 132, 256])
+def test_bias_gradients(outputs, monkeypatch):
+    from models.detector.kernels import bias
+
+    monkeypatch.setattr(bias, "PARTS", 2)
+    fused, plain = fused_and_plain(Linear(8, outputs))
+    parameters = [list(layer.parameters()) for layer in (fused, plain)]
+    compare(
+        lambda x: (fused(x),), lambda x: (plain(x),), [torch.randn(3, 70, 8, device=DEVICE)], 2e-5, parameters
+    )
+
+
+@kernel
+def test_matching_costs_have_the_same_bits():
+    from models.detector.kernels.cost import fused_costs
+
+    logits, boxes = 8 * torch.randn(2, 2, 150, 7), torch.rand(2, 2, 150, 4) - 0.1
+    logits[0, 0, 0], boxes[0, 1, 1], boxes[1, 1, 2] = torch.nan, torch.nan, torch.inf
+    labels, targets, counts = torch.randint(7, (2, 5)), torch.rand(2, 5, 4), torch.tensor([5, 2])
+    found = fused_costs(*(part.to(DEVICE) for part in (logits, boxes, labels, targets, counts))).cpu()
+    for image, count in enumerate(counts):
+        scores = logits[:, image].mT[:, labels[image, :count]]
+        wanted = matching_cost(scores, boxes[:, image, None], targets[image, :count, None])
+        assert found[:, image, :count].equal(wanted)
 
 
 @kernel

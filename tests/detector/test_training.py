@@ -131,7 +131,8 @@ def test_a_rehearsal_leaves_no_trace():
     other = copy.deepcopy(rehearsed).transfer(batch(seed=1))
     for _ in range(2):  # before the optimiser has any state, and after
         with rehearsal(rehearsed):
-            rehearsed._compute(other, 0.5, 0.5)
+            rehearsed._backward(other)
+            rehearsed._update(0.5, 0.5)
         assert rehearsed.step(batch()) == plain.step(batch())
         assert everything(rehearsed).equal(everything(plain))
 
@@ -150,17 +151,18 @@ class Operators(TorchDispatchMode):
 def test_within_a_bucket_the_work_is_the_same_and_nothing_reads_a_value(monkeypatch):
     """What a CUDA graph needs, checked without one. A GPU solves the assignments in a kernel."""
     monkeypatch.setattr(tuned, "assign", lambda cost, counts: torch.full_like(cost[:, :, 0], -1).long())
-    trainer, traces = build(TUNED), []
+    trainer, traces, share = build(TUNED), [], torch.tensor(0.5)
     trainer.step(batch())
     for counts in ((0, 0), (25, 3)):
         inputs = trainer.transfer(batch(counts))
         with Operators() as operators:
-            trainer._compute(inputs, torch.tensor(0.5), torch.tensor(0.5))
+            trainer._backward(inputs)
+            trainer._update(share, share)
         traces.append([entry for entry in operators.seen if "profiler" not in entry[0]])
     assert traces[0] == traces[1]
     names = [name.split(".")[1] for name, _ in traces[0]]
     assert not {"_local_scalar_dense", "nonzero", "masked_select", "equal"} & set(names)
-    assert names.count("lift_fresh") == 2  # the two above: nothing else makes a tensor from host data
+    assert "lift_fresh" not in names  # a tensor made from Python's numbers, which a GPU would have to be sent
 
 
 @pytest.mark.gpu

@@ -147,7 +147,7 @@ def criterion(
     matched_root, other_root = math.sqrt(len(united)), math.sqrt(batch * queries - len(united))
     balance = matched_root / (matched_root + other_root)
 
-    losses = {}
+    losses: dict[str, Tensor] = {}
     for groups, denoising in ((ordinary, False), (noised, True)):
         union = as_pairs(denoising_matching(images, repeats) if denoising else united, images)
         per_box = box_count * repeats if denoising else box_count

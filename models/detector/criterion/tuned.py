@@ -49,8 +49,13 @@ def assign(cost: Tensor, counts: Tensor) -> Tensor:
 
 @torch.no_grad()
 def match(groups: Groups, targets: PaddedTargets) -> Tensor:
-    logits = groups.logits.transpose(2, 3)[:, _image_numbers(targets.labels), targets.labels]
-    cost = terms.matching_cost(logits, groups.boxes[:, :, None], targets.boxes[:, :, None])
+    if kernels.available(groups.logits):
+        from models.detector.kernels.cost import fused_costs
+
+        cost = fused_costs(groups.logits, groups.boxes, targets.labels, targets.boxes, targets.counts)
+    else:
+        logits = groups.logits.transpose(2, 3)[:, _image_numbers(targets.labels), targets.labels]
+        cost = terms.matching_cost(logits, groups.boxes[:, :, None], targets.boxes[:, :, None])
     return assign(cost, targets.counts)
 
 

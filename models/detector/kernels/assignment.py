@@ -12,12 +12,15 @@ from torch import Tensor
 
 
 @triton.jit
-def _at(vector, here):
+def _at(vector: tl.tensor, here: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(here, vector, 0))
 
 
 @triton.jit(do_not_specialize=["capacity", "queries"])
-def _solve(costs, counts, matchings, capacity, queries, BLOCK: tl.constexpr):
+def _solve(
+    costs: tl.tensor, counts: tl.tensor, matchings: tl.tensor, capacity: tl.tensor, queries: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     problem = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     costs += problem.to(tl.int64) * capacity * queries
     targets = tl.load(counts + tl.program_id(0)).to(tl.int32)

@@ -19,25 +19,27 @@ PARTS = 512
 
 
 @triton.jit
-def _channels(BLOCK: tl.constexpr):
+def _channels(BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's channels, and how many there are in all."""
     return tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.num_programs(0) * BLOCK
 
 
 @triton.jit
-def _rows(tile, pixels, ROWS: tl.constexpr):
+def _rows(tile: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
     rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     return rows, rows < pixels
 
 
 @triton.jit
-def _total(partial, index, parts, PARTS: tl.constexpr):
+def _total(partial: tl.tensor, index: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     part = tl.arange(0, PARTS)
     return tl.sum(tl.load(partial + index * parts + part, part < parts, 0.0))
 
 
 @triton.jit(do_not_specialize=["pixels"])
-def _sum_moments(x, partial, pixels, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _sum_moments(
+    x: tl.tensor, partial: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
     # Measured from the first pixel, so that a large mean does not cancel the variance away.
@@ -58,8 +60,10 @@ def _sum_moments(x, partial, pixels, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["pixels", "parts"])
 def _finish_moments(
-    x, partial, moments, means, variances, batches, pixels, parts, momentum, eps, PARTS: tl.constexpr
-):
+    x: tl.tensor, partial: tl.tensor, moments: tl.tensor, means: tl.tensor, variances: tl.tensor,
+    batches: tl.tensor, pixels: tl.tensor, parts: tl.tensor, momentum: tl.tensor, eps: tl.tensor,
+    PARTS: tl.constexpr,
+) -> None:  # fmt: skip
     channel, channels = tl.program_id(0), tl.num_programs(0)
     offset = _total(partial, channel, parts, PARTS) / pixels
     variance = tl.maximum(_total(partial, channels + channel, parts, PARTS) / pixels - offset * offset, 0.0)
@@ -74,25 +78,18 @@ def _finish_moments(
 
 
 @triton.jit
-def _per_channel(moments, weight, bias, channel, channels):
+def _per_channel(
+    moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, channels: tl.tensor
+) -> tuple[tl.tensor, ...]:
     mean, inverse_deviation = tl.load(moments + channel), tl.load(moments + channels + channel)
     return mean, inverse_deviation, tl.load(weight + channel), tl.load(bias + channel)
 
 
 @triton.jit(do_not_specialize=["pixels"])
 def _activate(
-    x,
-    y,
-    moments,
-    weight,
-    bias,
-    gain,
-    shift,
-    pixels,
-    KIND: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+    x: tl.tensor, y: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    shift: tl.tensor, pixels: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     channel, channels = _channels(BLOCK)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
     tile = tl.program_id(1)
@@ -109,7 +106,7 @@ def _activate(
 
 
 @triton.jit
-def _before_activation(dy, z, KIND: tl.constexpr):
+def _before_activation(dy: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The gradient at the norm's output, but for the gain, which is applied to whole channels."""
     if KIND == "silu":
         sigmoid = tl.sigmoid(z)
@@ -121,9 +118,9 @@ def _before_activation(dy, z, KIND: tl.constexpr):
 
 @triton.jit(do_not_specialize=["pixels", "eighths"])
 def _sum_gradients(
-    x, dy, partial, moments, weight, bias, pixels, eighths,
-    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, dy: tl.tensor, partial: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
@@ -148,8 +145,11 @@ def _sum_gradients(
 
 
 @triton.jit(do_not_specialize=["parts"])
-def _finish_gradients(partial, sums, weight, bias, gain, parts, SCALED: tl.constexpr, PARTS: tl.constexpr):
-    """`sums` gets the gradients of the bias and the weight, then each channel's part of shift's and gain's."""
+def _finish_gradients(
+    partial: tl.tensor, sums: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    parts: tl.tensor, SCALED: tl.constexpr, PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`sums` gets the bias's and the weight's gradients, then each channel's part of shift's and gain's."""
     channel, channels = tl.program_id(0), tl.num_programs(0)
     plain = _total(partial, channel, parts, PARTS)
     weighted = _total(partial, channels + channel, parts, PARTS)
@@ -167,9 +167,10 @@ def _finish_gradients(partial, sums, weight, bias, gain, parts, SCALED: tl.const
 
 @triton.jit(do_not_specialize=["pixels", "eighths"])
 def _input_gradient(
-    x, dy, dx, sums, moments, weight, bias, gain, pixels, eighths,
-    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, dy: tl.tensor, dx: tl.tensor, sums: tl.tensor, moments: tl.tensor, weight: tl.tensor,
+    bias: tl.tensor, gain: tl.tensor, pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     channel, channels = _channels(BLOCK)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
     plain, weighted = tl.load(sums + channel) / pixels, tl.load(sums + channels + channel) / pixels

@@ -14,12 +14,13 @@ from torch import Tensor
 from models.detector.deformable import Memory
 
 ROWS = 2
-WARPS = 1
 _SIZES = ["count", "queries", "height", "width"]
 
 
 @triton.jit
-def _axes(count, POINTS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+def _axes(
+    count: tl.tensor, POINTS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """A program's tile is [rows, points, channels]. Also gives which of its rows and points exist."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None]
     point = tl.arange(0, SLOTS)[None, :, None]
@@ -29,7 +30,10 @@ def _axes(count, POINTS: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
 
 
 @triton.jit
-def _level(point, height, width, FINE: tl.constexpr, MIDDLE: tl.constexpr, POINTS: tl.constexpr):
+def _level(
+    point: tl.tensor, height: tl.tensor, width: tl.tensor, FINE: tl.constexpr, MIDDLE: tl.constexpr,
+    POINTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The map that a point reads: its first pixel, its size, and how far an offset of 1 reaches, in boxes."""
     level = tl.where(point < FINE, 0, tl.where(point < FINE + MIDDLE, 1, 2))
     start = tl.where(level > 0, height * width, 0) + tl.where(level > 1, height * width // 4, 0)
@@ -38,7 +42,9 @@ def _level(point, height, width, FINE: tl.constexpr, MIDDLE: tl.constexpr, POINT
 
 
 @triton.jit
-def _place(offset, box, live, reach, extent):
+def _place(
+    offset: tl.tensor, box: tl.tensor, live: tl.tensor, reach: tl.tensor, extent: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """On one axis: the pixel before the place, the share of the one after, and pixels per unit of offset."""
     step = tl.load(box + 2, live, 0.0) * reach
     place = (tl.load(box, live, 0.0) + tl.load(offset, live, 0.0).to(tl.float32) * step) * extent - 0.5
@@ -47,24 +53,27 @@ def _place(offset, box, live, reach, extent):
 
 
 @triton.jit
-def _weights(logit, live, real):
+def _weights(logit: tl.tensor, live: tl.tensor, real: tl.tensor) -> tl.tensor:
     logits = tl.where(real, tl.load(logit, live, 0.0).to(tl.float32), float("-inf"))
     powers = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
     return powers / tl.sum(powers, 1, keep_dims=True)
 
 
 @triton.jit
-def _first_pixel(row, queries, height, width, HEADS: tl.constexpr):
+def _first_pixel(
+    row: tl.tensor, queries: tl.tensor, height: tl.tensor, width: tl.tensor, HEADS: tl.constexpr
+) -> tl.tensor:
     """Of the row's image. The three maps have 1 + 1/4 + 1/16 of the finest one's pixels."""
     return (row // HEADS // queries).to(tl.int64) * (height * width // 16 * 21)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _sample(
-    tokens, plan, boxes, mixed, count, queries, height, width,
-    FINE: tl.constexpr, MIDDLE: tl.constexpr, POINTS: tl.constexpr, SLOTS: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    tokens: tl.tensor, plan: tl.tensor, boxes: tl.tensor, mixed: tl.tensor, count: tl.tensor,
+    queries: tl.tensor, height: tl.tensor, width: tl.tensor, FINE: tl.constexpr, MIDDLE: tl.constexpr,
+    POINTS: tl.constexpr, SLOTS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row, point, channel, live = _axes(count, POINTS, SLOTS, BLOCK, ROWS)
     start, rows, columns, reach = _level(point, height, width, FINE, MIDDLE, POINTS)
     start += _first_pixel(row, queries, height, width, HEADS)
@@ -86,10 +95,11 @@ def _sample(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _sample_backward(
-    tokens, plan, boxes, d_mixed, d_tokens, d_plan, count, queries, height, width,
-    FINE: tl.constexpr, MIDDLE: tl.constexpr, POINTS: tl.constexpr, SLOTS: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    tokens: tl.tensor, plan: tl.tensor, boxes: tl.tensor, d_mixed: tl.tensor, d_tokens: tl.tensor,
+    d_plan: tl.tensor, count: tl.tensor, queries: tl.tensor, height: tl.tensor, width: tl.tensor,
+    FINE: tl.constexpr, MIDDLE: tl.constexpr, POINTS: tl.constexpr, SLOTS: tl.constexpr, HEADS: tl.constexpr,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row, point, channel, live = _axes(count, POINTS, SLOTS, BLOCK, ROWS)
     start, rows, columns, reach = _level(point, height, width, FINE, MIDDLE, POINTS)
     start += _first_pixel(row, queries, height, width, HEADS)
@@ -127,9 +137,7 @@ def _launch(kernel: Any, layout: tuple[int, ...], tokens: Tensor, plan: Tensor, 
     batch, queries, heads, points, _ = plan.shape
     count, size = batch * queries * heads, tokens.shape[2] // heads
     shape = points, triton.next_power_of_2(points), heads, size, triton.next_power_of_2(size), ROWS
-    kernel[(triton.cdiv(count, ROWS),)](
-        tokens, plan, *tensors, count, queries, *layout, *shape, num_warps=WARPS
-    )
+    kernel[(triton.cdiv(count, ROWS),)](tokens, plan, *tensors, count, queries, *layout, *shape, num_warps=1)
 
 
 class _Sample(torch.autograd.Function):

@@ -11,7 +11,10 @@ ROWS = 4
 
 
 @triton.jit
-def _probabilities(logits, offsets, count, BINS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+def _probabilities(
+    logits: tl.tensor, offsets: tl.tensor, count: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     bins = tl.arange(0, BLOCK)[None, :]
     values = tl.load(logits + row * BINS + bins, (row < count) & (bins < BINS), 0.0)
@@ -21,7 +24,7 @@ def _probabilities(logits, offsets, count, BINS: tl.constexpr, BLOCK: tl.constex
 
 
 @triton.jit
-def _take_peak(left, bins, BLOCK: tl.constexpr):
+def _take_peak(left: tl.tensor, bins: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The highest probability left, and where it is: the first place, if it is in several."""
     peak = tl.max(left, 1, keep_dims=True)
     return peak, bins == tl.min(tl.where(left == peak, bins, BLOCK), 1, keep_dims=True)
@@ -29,9 +32,9 @@ def _take_peak(left, bins, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _summarise(
-    logits, offsets, moves, peaks, count,
+    logits: tl.tensor, offsets: tl.tensor, moves: tl.tensor, peaks: tl.tensor, count: tl.tensor,
     PEAKS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     row, bins, left, offset = _probabilities(logits, offsets, count, BINS, BLOCK, ROWS)
     tl.store(moves + row, tl.sum(left * offset, 1, keep_dims=True), row < count)
     total = tl.zeros((ROWS, 1), tl.float32)
@@ -45,9 +48,9 @@ def _summarise(
 
 @triton.jit(do_not_specialize=["count"])
 def _summarise_backward(
-    logits, offsets, d_moves, d_peaks, d_logits, count,
-    PEAKS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    logits: tl.tensor, offsets: tl.tensor, d_moves: tl.tensor, d_peaks: tl.tensor, d_logits: tl.tensor,
+    count: tl.tensor, PEAKS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     row, bins, p, offset = _probabilities(logits, offsets, count, BINS, BLOCK, ROWS)
     d_p = tl.load(d_moves + row, row < count, 0.0) * offset
     d_mean = tl.load(d_peaks + row * (PEAKS + 1) + PEAKS, row < count, 0.0) / PEAKS

@@ -11,7 +11,10 @@ PIXELS = 64
 
 
 @triton.jit
-def _tile(pixels, height, width, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr):
+def _tile(
+    pixels: tl.tensor, height: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     pixel = tl.program_id(0) * PIXELS + tl.arange(0, PIXELS)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     inside = (pixel < pixels) & (channel < CHANNELS)
@@ -20,9 +23,9 @@ def _tile(pixels, height, width, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PI
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
 def _pool(
-    x, branch, joined, winners, pixels, height, width,
-    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, branch: tl.tensor, joined: tl.tensor, winners: tl.tensor, pixels: tl.tensor,
+    height: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
+) -> None:  # fmt: skip
     pixel, row, column, channel, inside = _tile(pixels, height, width, CHANNELS, BLOCK, PIXELS)
     here = pixel * CHANNELS + channel
     best = tl.load(x + here, inside).to(tl.float32)
@@ -39,9 +42,9 @@ def _pool(
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
 def _unpool(
-    d_joined, winners, dx, pixels, height, width,
-    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
-):  # fmt: skip
+    d_joined: tl.tensor, winners: tl.tensor, dx: tl.tensor, pixels: tl.tensor, height: tl.tensor,
+    width: tl.tensor, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
+) -> None:  # fmt: skip
     pixel, row, column, channel, inside = _tile(pixels, height, width, CHANNELS, BLOCK, PIXELS)
     total = tl.zeros((PIXELS, BLOCK), tl.float32)
     for corner in tl.static_range(4):

@@ -1,0 +1,106 @@
+"""The declarations, called as a worker calls them."""
+
+import math
+
+import pytest
+import torch
+
+import stepbench
+from stepbench import options
+from suites import _detector, detector
+
+
+def context(benchmark, variant, device="cpu", **given):
+    chosen = options.resolve(benchmark.options, "smoke", {key: str(value) for key, value in given.items()})
+    return stepbench.Context(device=torch.device(device), options=chosen, size="smoke", variant=variant)
+
+
+def run(benchmark, variant, steps=2, **given):
+    torch.manual_seed(0)
+    step = benchmark(context(benchmark, variant, **given))
+    try:
+        return [step.run().item() for _ in range(steps)], step.metrics() if step.metrics else {}
+    finally:
+        if step.close:
+            step.close()
+
+
+@pytest.fixture(autouse=True)
+def restored_flags():
+    tf32 = torch.backends.cuda.matmul.allow_tf32
+    with torch.backends.cudnn.flags(enabled=True):
+        yield
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+
+
+@pytest.mark.parametrize(
+    ("benchmark_", "tolerance"), [(detector.train, 1e-3), (detector.criterion, 1e-5), (detector.ema, 0)]
+)
+def test_the_variants_return_the_same(benchmark_, tolerance):
+    reference, tuned = (run(benchmark_, variant)[0] for variant in ("reference", "tuned"))
+    assert tuned == pytest.approx(reference, rel=tolerance, abs=0)
+
+
+def test_the_peer_trains():
+    pytest.importorskip("transformers")
+    assert all(map(math.isfinite, run(detector.train, "transformers")[0]))
+
+
+def test_the_options_change_the_step():
+    usual, _ = run(detector.train, "tuned", 1)
+    for given in ({"loss": "vfl"}, {"ignore_tags": ""}, {"multiscale": True}, {"precision": "bf16"}):
+        assert run(detector.train, "tuned", 1, **given)[0] != usual, given
+    assert detector.train(context(detector.train, "tuned", multiscale=True)).items == 3 * 2  # sizes, images
+    _, metrics = run(detector.train, "tuned", 1, precision="fp16", image_size=64)
+    assert metrics["steps skipped by the scaler"] in ("0 of 1", "1 of 1")
+
+
+def test_real_photographs_give_the_same_losses_from_the_device_and_from_a_loader(real_data):
+    coco = {
+        "images": real_data / "coco/images",
+        "annotations": real_data / "coco/instances.json",
+        "workers": 0,
+    }
+    waiting, loaded = (run(detector.train, "tuned", feed=feed, **coco)[0] for feed in ("device", "tuned"))
+    assert waiting[0] == loaded[0]
+    assert waiting[1] != loaded[1]  # what the loader had ready after the first step was dropped
+    given = context(detector.train, "tuned", **coco).options
+    assert not _detector.criterion_config(given, 80).suppress
+
+
+@pytest.mark.parametrize(
+    ("variant", "given", "on"),
+    [
+        ("reference", {}, set()),
+        ("reference", {"cuda_graph": True}, {"static_shapes", "vectorised_criterion", "fused_adamw"}),
+        (
+            "tuned",
+            {"fused_adamw": False, "fused_kernels": False},
+            {"channels_last", "foreach_ema", "vectorised_criterion"},
+        ),
+    ],
+)
+def test_a_graph_comes_and_goes_with_what_it_needs(variant, given, on):
+    chosen = _detector.switches(context(detector.train, variant, "cuda", **given))
+    assert {name for name, value in chosen.items() if value} == on
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"image_size": 100}, "image_size=100: the detector needs a multiple of 32"),
+        ({"image_size": 64, "model": "full"}, "image_size=64: .* 84 places for 300 queries"),
+        ({"suppress": "crowd:1"}, "suppress=crowd:1: expected a rule such as 8:2"),
+        ({"ignore_tags": "seen:1+80"}, "ignore_tags names class 80"),
+        ({"cuda_graph": True, "fused_adamw": False}, "cannot work with -u fused_adamw=false"),
+    ],
+)
+def test_bad_options_are_named(given, message):
+    with pytest.raises(stepbench.BadInput, match=message):
+        run(detector.train, "tuned", **given)
+
+
+@pytest.mark.gpu
+def test_every_graph_is_captured_in_the_first_step():
+    _, metrics = run(detector.train, "tuned", 2, device="cuda", multiscale=True, cudnn_benchmark=False)
+    assert metrics["graphs"] == 3
