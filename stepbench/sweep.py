@@ -79,8 +79,9 @@ class Pricing:
     runs: int
     gpus: int
 
-    def hours(self, throughput: float | None) -> list[dict[str, float]]:
+    def hours(self, point: Point | None) -> list[dict[str, float]]:
         """Runs side by side have a GPU each, and are taken not to slow one another."""
+        throughput = point.throughput if point else None
         singles = {amount: amount / throughput / 3600 for amount in self.amounts} if throughput else {}
         return [
             {
@@ -100,7 +101,7 @@ def to_json(series: Series, pricing: Pricing) -> dict[str, Any]:
         "name": series.entry.name,
         "unit": series.entry.unit,
         "best": best and {key: value for key, value in best.to_json().items() if key != "result"},
-        "hours": pricing.hours(best and best.throughput),
+        "hours": pricing.hours(best),
         "points": [point.to_json() for point in series.points],
     }
 

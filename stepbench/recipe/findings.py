@@ -84,7 +84,8 @@ def _why_not(search: Search, item: Item, gain: Gain | None) -> str:
         return "not tried in combination"
     if gain.speed_up >= SMALLEST_GAIN:
         return "its gain cannot be told from noise"
-    return "slower" if gain.interval and gain.interval[1] < 1 else "no gain of 1% was seen"
+    at_best = gain.interval[1] if gain.interval else gain.speed_up
+    return "slower" if at_best < 1 else "no gain of 1% was seen"
 
 
 def _row(search: Search, item: Item) -> Row:

@@ -40,7 +40,7 @@ def _prices(sweep: Sequence[Series], pricing: Pricing) -> Table:
         [series.entry.name, f"{units.count(hours.pop('amount'))} {series.entry.unit}"]
         + [f"{units.figure(value)} h" for value in hours.values()]
         for series in sweep
-        for hours in pricing.hours(series.best and series.best.throughput)
+        for hours in pricing.hours(series.best)
     ]
     runs, gpus = pricing.runs, pricing.gpus
     columns = [f"{gpus} side by side on {gpus} GPUs", f"{runs} runs on {gpus} GPUs", f"{runs} runs on one"]

@@ -14,7 +14,8 @@ _COLOURS = ("--blue", "--orange", "--good", "--bad", "--warn", "--faint")
 def throughput_against_memory(curves: Mapping[str, Sequence[tuple[float, float, str]]], unit: str) -> Markup:
     """Each curve's points are (bytes, items a second, caption). Both axes start at zero."""
     left, width, floor, height = 100, 490, 270, 250
-    most, fastest = (max(point[axis] for curve in curves.values() for point in curve) for axis in (0, 1))
+    points = [point for curve in curves.values() for point in curve]
+    most, fastest = max(point[0] for point in points), max(point[1] for point in points)
     parts = [_text(left + width / 2, floor + 36, "peak memory; each point shows its batch", "middle")]
     for share in (0, 0.25, 0.5, 0.75, 1):
         y = floor - share * height

@@ -5,8 +5,9 @@ import pytest
 from stepbench.catalog import Catalog, Entry
 from stepbench.errors import BadInput
 from stepbench.project import Project
+from stepbench.record import Result
 from stepbench.side import Side
-from stepbench.sweep import Pricing, lay_out
+from stepbench.sweep import Point, Pricing, lay_out
 
 SUITE = """
     import json, os, time
@@ -55,7 +56,9 @@ def test_a_sweep_tells_memory_from_errors_and_stops_each_variant(workspace):
 
 def test_runs_are_priced_in_whole_rounds():
     hours = {"amount": 7.2e6, "one_run": 2, "side_by_side": 2, "all_runs": 6, "gpu_hours": 10}
-    assert Pricing([7.2e6], runs=5, gpus=2).hours(1000) == [hours]
+    assert Pricing([7.2e6], runs=5, gpus=2).hours(
+        Point(8, {}, "ok", Result("toy", seconds=[2], items=2000))
+    ) == [hours]
 
 
 def catalog(tmp_path, *options, **given):
