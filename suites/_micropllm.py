@@ -73,8 +73,10 @@ def trainer(ctx: stepbench.Context[Options], *, graphs: bool = True) -> Trainer:
     return Tuned(*arguments, graphs=graphs)
 
 
-def data(ctx: stepbench.Context[Options]) -> tuple[Iterator[torch.Tensor], str]:
-    """The step's batches, and a digest of the tokens."""
+def data(
+    ctx: stepbench.Context[Options], first: int = 0, total: int | None = None
+) -> tuple[Iterator[torch.Tensor], str]:
+    """The batches, and a digest of the tokens. `first` and `total` are as in `tokens.batches`."""
     from models import tokens
 
     o = ctx.options
@@ -83,7 +85,9 @@ def data(ctx: stepbench.Context[Options]) -> tuple[Iterator[torch.Tensor], str]:
             corpus = tokens.generate(o.vocab_size, o.context, ctx.seed)
         else:
             corpus = tokens.open_corpus(o.tokens, o.vocab_size)
-        batches = tokens.batches(corpus, o.accum, o.micro_batch, o.context, seed=ctx.seed)
+        batches = tokens.batches(
+            corpus, o.accum, o.micro_batch, o.context, seed=ctx.seed, first=first, total=total
+        )
 
     def checked() -> Iterator[torch.Tensor]:
         # Opening only samples a large corpus, so a bad id can still turn up in a batch.

@@ -103,12 +103,21 @@ def generate(vocab_size: int, context: int, seed: int) -> Corpus:
 
 
 def batches(
-    corpus: Corpus, accum: int, micro_batch: int, context: int, *, seed: int
+    corpus: Corpus,
+    accum: int,
+    micro_batch: int,
+    context: int,
+    *,
+    seed: int,
+    first: int = 0,
+    total: int | None = None,
 ) -> Iterator[torch.Tensor]:
     """Endless int64 batches [accum, micro_batch, context + 1] from seeded random places.
 
-    The sequences of a step depend on how many there are, not on how they are divided into micro-batches.
+    The sequences of a step depend on how many there are, not on how they are divided. Where several processes
+    share a step of `total` sequences, this one reads its own from the `first`.
     """
+    count = accum * micro_batch
     if len(corpus) <= context:
         raise ValueError(
             f"{corpus.name}: too short: it has {len(corpus):,} tokens, "
@@ -118,7 +127,7 @@ def batches(
     def draw() -> Iterator[torch.Tensor]:
         generator = np.random.default_rng(seed)
         while True:
-            starts = generator.integers(len(corpus) - context, size=accum * micro_batch)
+            starts = generator.integers(len(corpus) - context, size=total or count)[first : first + count]
             yield torch.from_numpy(corpus.read(starts.tolist(), context + 1).reshape(accum, micro_batch, -1))
 
     return draw()

@@ -50,8 +50,10 @@ def write(folder, files):
     return folder / next(iter(files)).split("/")[0]
 
 
-def first_batches(corpus, accum=2, micro_batch=4, context=700, seed=0):
-    return torch.stack(list(islice(tokens.batches(corpus, accum, micro_batch, context, seed=seed), 3)))
+def first_batches(corpus, accum=2, micro_batch=4, context=700, seed=0, **share):
+    return torch.stack(
+        list(islice(tokens.batches(corpus, accum, micro_batch, context, seed=seed, **share), 3))
+    )
 
 
 FORMATS = {
@@ -182,6 +184,8 @@ def test_a_step_has_the_same_sequences_however_it_is_divided():
     corpus = tokens.generate(VOCAB, 700, seed=0)
     whole = first_batches(corpus, 1, 8).flatten(1, 2)
     assert torch.equal(first_batches(corpus, 4, 2).flatten(1, 2), whole)
+    shares = first_batches(corpus, 1, 2, total=8), first_batches(corpus, 2, 3, first=2, total=8)
+    assert torch.equal(torch.cat([share.flatten(1, 2) for share in shares], 1), whole)
     assert not torch.equal(first_batches(corpus, 1, 8, seed=1).flatten(1, 2), whole)
 
 
