@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import stepbench
@@ -19,10 +18,7 @@ def data(ctx: stepbench.Context[_micropllm.Options]) -> tuple[Iterator[Tensor], 
     """This rank's part of the batches that one process would read for all ranks."""
     if not ctx.shares:
         return _micropllm.data(ctx)
-    o, first = ctx.options, sum(ctx.shares[: ctx.rank])
-    joined, digest = _micropllm.data(replace(ctx, options=replace(o, accum=1, micro_batch=sum(ctx.shares))))
-    own = slice(first, first + ctx.shares[ctx.rank])
-    return (batch[0, own].view(o.accum, o.micro_batch, -1) for batch in joined), digest
+    return _micropllm.data(ctx, sum(ctx.shares[: ctx.rank]), sum(ctx.shares))
 
 
 def parallel(trainer: Trainer, batches: Iterator[Tensor]) -> stepbench.Parallel:
