@@ -16,7 +16,8 @@ from stepbench.processes import ProcessGroup
 _PERIOD = 0.2
 _SHORTEST = 0.25  # the kernel counts CPU time in hundredths of a second
 _CROWDED = 0.25
-_CLOCK_SWING = 0.10
+# A busy, healthy card runs at its power cap, at some 80% of its top clock. Below this it is held back.
+_HEALTHY_CLOCK = 0.7
 
 
 def busy_seconds() -> float:
@@ -70,6 +71,7 @@ def _summary(states: list[dict[str, Any]]) -> dict[str, Any]:
     throttled = Counter(reason for state in states for reason in state["throttling"])
     summary = {
         "throttling": {reason: round(count / len(states), 2) for reason, count in throttled.items()},
+        "max_sm_mhz": states[0]["max_sm_mhz"],
         "other_gpu_processes": max(state["other_processes"] for state in states),
     }
     for key in ("sm_mhz", "memory_mhz", "celsius"):
@@ -85,7 +87,11 @@ def doubts(conditions: dict[str, Any]) -> list[str]:
     if others := conditions.get("other_gpu_processes"):
         found.append(f"{others} other process(es) were on the GPU")
     for reason, share in conditions.get("throttling", {}).items():
-        found.append(f"the GPU was throttled ({reason}) for {share:.0%} of the timing")
-    if (clock := conditions.get("sm_mhz")) and clock["min"] < (1 - _CLOCK_SWING) * clock["max"]:
+        if reason != "power cap":
+            found.append(f"the GPU was throttled ({reason}) for {share:.0%} of the timing")
+    clock, top = conditions.get("sm_mhz"), conditions.get("max_sm_mhz")
+    if clock and top and "power cap" in conditions["throttling"] and clock["median"] < _HEALTHY_CLOCK * top:
+        found.append(f"the GPU's power cap held its clock to {clock['median']:.0f} of {top} MHz")
+    elif clock and clock["min"] < _HEALTHY_CLOCK * clock["max"]:
         found.append(f"the GPU's clock moved between {clock['min']} and {clock['max']} MHz")
     return found

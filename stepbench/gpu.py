@@ -51,6 +51,7 @@ def state(uuid: str, own: Collection[int] = (), contexts: int = 0) -> dict[str, 
     ours = max(contexts, sum(pid in own for pid in pids))
     return {
         "sm_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        "max_sm_mhz": _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
         "memory_mhz": _ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
         "celsius": _ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
         "throttling": sorted({name for bit, name in _THROTTLES.items() if reasons & bit}),

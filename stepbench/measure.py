@@ -35,6 +35,7 @@ def blank(side: Side, entry: Entry) -> Result:
     """The result before anything has run: skipped or failed already, if the catalog knows why."""
     result = Result(entry.name, variant=entry.variant, size=side.size, unit=entry.unit)
     result.switch_above = entry.switch_above
+    result.device = {"type": side.device.partition(":")[0]} if side.device else {}
     if reason := entry.broken or entry.invalid:
         result.status, result.reason = "error", reason
     elif entry.unavailable:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import stepbench
-from stepbench import option
+from stepbench import option, scratch
 
 if TYPE_CHECKING:
     from models.detector.data.batch import Batch
@@ -134,7 +133,7 @@ def _table(options: InputOptions, seed: int, cleanup: ExitStack) -> tuple[Table,
     annotations, images = options.annotations, options.images
     with stepbench.reading_input():
         if annotations is None or images is None:
-            images = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepbench-coco-")))
+            images = cleanup.enter_context(scratch.folder())
             annotations = generate_coco(images, _GENERATED_IMAGES, options.megapixels, seed)
         return load_table(
             annotations, images, max_megapixels=options.max_megapixels, sample=options.sample, seed=seed

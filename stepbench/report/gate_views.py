@@ -11,9 +11,8 @@ _STYLES = {"pass": "green", "inconclusive": "yellow", "accepted": "cyan", "new":
 
 
 def provenance(gate: Gate) -> str:
-    # A side that never ran knows no device.
     results = [result for case in gate.cases for result in (case.comparison.head, case.comparison.base)]
-    threads = {r.threads for r in results if r.device.get("type") == "cpu"}
+    threads = {r.threads for r in results if r.threads and r.device["type"] == "cpu"}
     parts = [run_table.provenance(results, gate.environment | {"commit": None})]
     parts += [f"{count} thread(s)" for count in threads]
     return ", ".join([*parts, f"measured for {gate.seconds:.0f} s"])

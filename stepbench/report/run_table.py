@@ -119,7 +119,9 @@ def recommendations(results: Sequence[Result]) -> list[str]:
 def provenance(results: Sequence[Result], environment: dict[str, Any]) -> str:
     """One line that says what the figures are of."""
     cards = {result.device["name"] for result in results if "name" in result.device}
-    hardware = ", ".join(sorted(cards)) or f"{environment.get('cpu')} ({environment.get('cores')} cores)"
+    on_gpu = any(result.device.get("type") == "cuda" for result in results)
+    host = f"{environment.get('cpu')} ({environment.get('cores')} cores)"
+    hardware = ", ".join(sorted(cards)) or ("a GPU" if on_gpu else host)
     parts = [f"size {result.size}" for result in results[:1]]
     parts += [hardware, f"torch {environment.get('packages', {}).get('torch')}"]
     if commit := environment.get("commit"):

@@ -91,9 +91,10 @@ def test_doubtful_samples_are_called_so():
 def test_a_shared_or_throttled_card_is_called_so(monkeypatch):
     answers = {
         "nvmlDeviceGetHandleByUUID": "card",
-        "nvmlDeviceGetCurrentClocksThrottleReasons": 0x21,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": 0x25,
         "nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=-1), SimpleNamespace(pid=-2)],
         "nvmlDeviceGetClockInfo": 1200,
+        "nvmlDeviceGetMaxClockInfo": 1980,
         "nvmlDeviceGetTemperature": 90,
     }
     monkeypatch.setattr(gpu, "driver", lambda: "580")
@@ -102,9 +103,10 @@ def test_a_shared_or_throttled_card_is_called_so(monkeypatch):
     worker = SimpleNamespace(members=list, cpu_seconds=float)
     with conditions.Watch([worker], {"uuid": "GPU-0"}) as watch:
         pass
-    assert conditions.doubts(watch.conditions)[-2:] == [
+    assert conditions.doubts(watch.conditions)[-3:] == [
         "1 other process(es) were on the GPU",
         "the GPU was throttled (heat) for 100% of the timing",
+        "the GPU's power cap held its clock to 1200 of 1980 MHz",
     ]
 
 

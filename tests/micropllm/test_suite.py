@@ -37,7 +37,7 @@ def test_step_declares_its_work_and_stages(variant):
 
 
 def test_tuned_says_when_it_runs_without_its_kernels():
-    assert "need a Hopper GPU" in micropllm.train(context("tuned")).metrics()["kernels"]
+    assert "need a Hopper GPU" in micropllm.train(context("tuned")).metrics()["runs on"]
 
 
 def test_stock_is_skipped_without_a_compiler(monkeypatch):
