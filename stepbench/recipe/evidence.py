@@ -37,6 +37,12 @@ class Gain:
         return self.speed_up >= SMALLEST_GAIN and (sure or not self.settled)
 
 
+def _warming(result: Result) -> float:
+    """How much longer the untimed steps took than as many timed ones."""
+    untimed = [result.first_step_seconds or 0, *result.warmup_seconds]
+    return sum(untimed) - len(untimed) * statistics.median(result.seconds)
+
+
 @dataclass
 class Evidence:
     tolerance: float
@@ -80,17 +86,12 @@ class Evidence:
         difference = self.difference(combination)
         return not self.failure(combination) and not (difference and difference.changed)
 
-    def _start_up(self, combination: Combination) -> float:
-        """Seconds before the steps are at speed. Only a combination's first worker had empty caches."""
-        found = [
-            sum(filter(None, (r.setup_seconds, r.first_step_seconds, *r.warmup_seconds)))
-            - (1 + len(r.warmup_seconds)) * statistics.median(r.seconds)
-            for r in self.results(combination)
-        ]
-        return statistics.median(found) if combination == PLAIN else found[0]
-
     def compile_seconds(self, base: Combination, head: Combination) -> float:
-        return max(self._start_up(head) - self._start_up(base), 0)
+        """Head's extra time before its steps are at speed. Only a first worker had empty caches."""
+        before, after = self.results(base), self.results(head)[0]
+        # Set-up is mostly imports, whose time varies by seconds, so only what exceeds base's slowest counts.
+        set_up = (after.setup_seconds or 0) - max(result.setup_seconds or 0 for result in before)
+        return max(set_up, 0) + max(_warming(after) - _warming(before[0]), 0)
 
     def steps_to_repay(self, base: Combination, head: Combination) -> float | None:
         gain, step = self.gain(base, head), self.comparisons[base, head].head.median

@@ -21,11 +21,15 @@ def gain(found: Gain | None) -> str:
     return f"{units.times(found.speed_up)} ({found.interval[0]:.2f}-{found.interval[1]:.2f})"
 
 
+def _name(row: Row) -> str:
+    return row.name + "*" * bool(row.on_top_of)
+
+
 def _cells(row: Row) -> list[str]:
     if not (row.memory and row.memory_without):
         return [row.name, row.status, row.claimed_gain, *[units.NONE] * 6]
     return [
-        row.name + "*" * bool(row.on_top_of),
+        _name(row),
         "yes" if row.enabled else "no",
         row.claimed_gain,
         gain(row.measured_gain),
@@ -77,7 +81,7 @@ def _command(found: Findings, menu: Menu) -> str:
 
 def _bars(found: Findings) -> list[tuple[str, float, tuple[float, float] | None, bool]]:
     gains = [(row, row.measured_gain) for row in _rows(found) if row.measured_gain]
-    return [(row.name, g.speed_up, g.interval, row.enabled) for row, g in gains]
+    return [(_name(row), g.speed_up, g.interval, row.enabled) for row, g in gains]
 
 
 def _provenance(menu: Menu, environment: dict[str, Any]) -> str:
