@@ -12,6 +12,7 @@ from stepbench.record import Result
 
 _OUTPUT_STEPS = 5
 _PROJECTED_CARDS = (8, 64)
+_SOLO_EXCESS = 1.1
 
 
 @dataclass
@@ -120,13 +121,15 @@ def join(ranks: list[dict[str, Any]], plan: Plan, backend: str) -> dict[str, Any
         sum(map(min, zip(*(part["exchanges"] for part in step), strict=False))) for step in steps
     ]
     timed, talking = seconds[untimed:], communication[untimed:]
+    entries = [_rank_entry(rank, timed, talking) for rank in ranks]
+    doubts = [*_doubts(ranks, plan), *_solo_doubts(entries), *stats.doubts(timed)]
     return fields | {
         "first_step_seconds": seconds[0],
         "warmup_seconds": seconds[1:untimed],
         "seconds": timed,
         "communication_seconds": talking,
-        "ranks": [_rank_entry(rank, timed, talking) for rank in ranks],
-        "warnings": list(dict.fromkeys([*_doubts(ranks, plan), *stats.doubts(timed)])),
+        "ranks": entries,
+        "warnings": list(dict.fromkeys(doubts)),
     }
 
 
@@ -140,6 +143,16 @@ def _rank_entry(rank: dict[str, Any], seconds: list[float], communication: list[
         "compute_seconds": compute,
         "wait_seconds": [max(0, s - a - b) for s, a, b in zip(seconds, compute, communication, strict=True)],
     }
+
+
+def _solo_doubts(entries: list[dict[str, Any]]) -> list[str]:
+    """A rate alone that came out too low would flatter the speed-up and the efficiency."""
+    return [
+        f"rank {number} was slower alone than with the others, so the speed-up and efficiency are too high"
+        for number, entry in enumerate(entries)
+        if statistics.median(entry["solo_seconds"])
+        > _SOLO_EXCESS * statistics.median(entry["compute_seconds"])
+    ]
 
 
 def _doubts(ranks: list[dict[str, Any]], plan: Plan) -> list[str]:

@@ -122,6 +122,8 @@ def show(result: ParallelResult, environment: dict[str, Any], *, verbose: bool =
         terminal.table(*ranks(result), left=2)
         if chosen := split(result):
             terminal.say(f"\n{chosen}")
+        if remarks := run_table.extras(result):
+            terminal.say(f"\n{'; '.join(remarks)}", "dim")
         terminal.say(f"\n{assumptions(result)}\n")
         terminal.table(*projections(result))
         terminal.say("")

@@ -81,3 +81,9 @@ def test_ranks_that_read_the_same_data_are_pointed_out(measured):
     same = result(rank(300, 1, [0], [2] * 7, 3), rank(100, 1, [0], [2] * 7, 1))
     assert any("same data" in warning for warning in same.warnings)
     assert not any("same data" in warning for warning in measured.warnings)
+
+
+def test_a_disturbed_rate_alone_is_pointed_out(measured):
+    disturbed = result(rank(100, 2, [0], [2] * 7, 3), rank(100, 3, [0], [2] * 7, 1))
+    assert [w[:6] for w in disturbed.warnings if "slower alone" in w] == ["rank 1"]
+    assert not any("slower alone" in warning for warning in measured.warnings)

@@ -27,32 +27,36 @@ class MicroBatch(nn.Module):
         self._weights_version = -1
 
     def forward(self, tokens: Tensor, weight: float) -> Tensor:
-        """As `Trainer.accumulate`."""
+        """As `Trainer.accumulate`. On a GPU every call must have tokens of the same shape."""
         run = self._replay if tokens.is_cuda else self._trainer.accumulate
         return _Ready.apply(run(tokens, weight), self.weights)
 
     def _replay(self, tokens: Tensor, weight: float) -> Tensor:
         # Only the first micro-batch after an update casts the weights, so it has a graph of its own.
         flat = self._trainer.model.weights.flat
-        casts = flat._version != self._weights_version
-        key = casts, tokens.shape, weight
-        if key in self._graphs:
+        key = flat._version != self._weights_version, tokens.shape, weight
+        if not self._graphs:
+            # The first pass is also the warm-up for capturing. That runs nothing, so nothing is added twice.
+            loss = self._trainer.accumulate(tokens, weight)
+            increment_version(flat)
+            self._graphs[key] = self._capture(tokens, weight)
+        else:
+            if key not in self._graphs:
+                self._graphs[key] = self._capture(tokens, weight)
             graph, fixed_tokens, fixed_loss = self._graphs[key]
             fixed_tokens.copy_(tokens)
             graph.replay()
             loss = fixed_loss.clone()
-        else:
-            # The real pass is also the graph's warm-up. Capturing runs nothing, so nothing is added twice.
-            loss = self._trainer.accumulate(tokens, weight)
-            if casts:
-                increment_version(flat)
-            graph, fixed_tokens = torch.cuda.CUDAGraph(), tokens.clone()
-            # NCCL's watchdog thread goes on using CUDA meanwhile.
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                fixed_loss = self._trainer.accumulate(fixed_tokens, weight)
-            self._graphs[key], self._pool = (graph, fixed_tokens, fixed_loss), graph.pool()
         self._weights_version = flat._version
         return loss
+
+    def _capture(self, tokens: Tensor, weight: float) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        graph, fixed_tokens = torch.cuda.CUDAGraph(), tokens.clone()
+        # NCCL's watchdog thread goes on using CUDA meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            fixed_loss = self._trainer.accumulate(fixed_tokens, weight)
+        self._pool = graph.pool()
+        return graph, fixed_tokens, fixed_loss
 
 
 class _Ready(torch.autograd.Function):
