@@ -84,7 +84,8 @@ rec {
   '';
 
   smoke = tools.run "stepbench-smoke" { } ''
-    HOME=$PWD ${stepbench}/bin/stepbench run --size smoke --device cpu --json result.json
+    # A builder's output is a terminal, where progress bars would fill the log.
+    HOME=$PWD ${stepbench}/bin/stepbench run --size smoke --device cpu --json result.json 2>&1 | cat
     cp result.json "$out"
   '';
 }
