@@ -1,0 +1,43 @@
+"""Histories that are already stored. What is written out here must open in every later release."""
+
+import json
+
+FORMAT_1 = """
+{"commit_hash": "COMMIT", "env_name": "stepbench-py3.11-cpu-smoke", "date": 1798192969000,
+ "params": {"machine": "bench", "os": "Linux", "num_cpu": "2", "arch": "x86_64", "python": "3.11"},
+ "python": "3.11", "requirements": {}, "env_vars": {}, "durations": {}, "version": 2,
+ "result_columns": ["result", "params", "version", "started_at", "duration", "stats_ci_99_a", "stats_ci_99_b",
+                    "stats_q_25", "stats_q_75", "stats_number", "stats_repeat", "samples", "profile"],
+ "results": {"toy.train.time": [[0.5], [], "676615e252e2e3e6", 1798192985063, null, [0.4], [0.6], [0.45],
+                                [0.55], [1], [3], [[0.4, 0.5, 0.6]]],
+             "toy.train.memory": [[510984192], [], "676615e252e2e3e6", 1798192985063],
+             "toy.train.syncs": [[1], [], "676615e252e2e3e6", 1798192985063]},
+ "stepbench": {"format": 1, "finished": ["*"], "benchmarks": {"toy/train": {
+   "status": "ok", "reason": null, "warnings": [],
+   "definition": {"workload": {"size": "smoke", "unit": "item", "batch": 8, "items": 1},
+                  "defaults": ["batch"],
+                  "setting": {"device": "AMD EPYC", "threads": 1, "seed": 0, "lock": null, "python": "3.11",
+                              "torch": "2.11.0", "installed lock": null}}}}}}
+"""
+
+
+def store(workspace, text):
+    commit = workspace.commit({"suites/toy.py": ""})
+    name = f".asv/results/bench/{commit[:8]}-stepbench-py3.11-cpu-smoke.json"
+    workspace.write({name: text.replace("COMMIT", commit)})
+    return workspace.root / name
+
+
+def test_format_1_opens(workspace):
+    store(workspace, FORMAT_1)
+    code, output = workspace.run("site")
+    assert code == 0, output
+    graph = workspace.root / ".asv/html/graphs/branch-main/machine-bench/toy.train.time.json"
+    assert json.loads(graph.read_text()) == [[0, 0.5]]
+
+
+def test_a_later_format_is_refused_and_left_in_place(workspace):
+    path = store(workspace, FORMAT_1.replace('"format": 1', '"format": 99'))
+    code, output = workspace.run("site")
+    assert code == 2 and f"{path} was written by a later stepbench" in output
+    assert path.exists()
