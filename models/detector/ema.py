@@ -99,7 +99,7 @@ class _Pack:
         self.currents = currents
 
     def blend(self, keep: float | Tensor, take: float | Tensor) -> None:
-        torch._foreach_copy_(self.scratch_views, self.currents)
+        """Once the current values are in the scratch."""
         # Multiplying and adding in one call, with `alpha` or `lerp`, rounds differently from the loop.
         self.flat.mul_(keep).add_(self.scratch.mul_(take))
 
@@ -114,7 +114,9 @@ class _Plan:
             means.append(mean)
             currents.append(current)
         self.packs = [_Pack(*lists) for lists in kinds.values() if lists[0][0].is_floating_point()]
-        self.copied = [lists for lists in kinds.values() if not lists[0][0].is_floating_point()]
+        self.copies = [lists for lists in kinds.values() if not lists[0][0].is_floating_point()]
+        self.copies += [(pack.scratch_views, pack.currents) for pack in self.packs]
+        self.graph: torch.cuda.CUDAGraph | None = None
 
         # `.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both.
         self.roots = average, model
@@ -123,6 +125,24 @@ class _Plan:
         self.members = gc.get_referents(*self.tables)
         self.tensors = [tensor for lists in kinds.values() for side in lists for tensor in side]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
+        self.devices = {tensor.device for tensor in self.tensors}
+
+    def copy(self) -> None:
+        for destinations, sources in self.copies:
+            torch._foreach_copy_(destinations, sources)
+
+    def replay_copy(self) -> None:
+        """`copy`, as a CUDA graph where it can be: the host checks the lists for longer than a GPU copies."""
+        on_this_gpu = all(d.type == "cuda" and d.index == torch.cuda.current_device() for d in self.devices)
+        if not (self.copies and on_this_gpu) or torch.cuda.is_current_stream_capturing():
+            self.copy()
+            return
+        if self.graph is None:
+            self.copy()  # loads the kernels
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                self.copy()
+        self.graph.replay()
 
     def fits(self, average: nn.Module, model: nn.Module) -> bool:
         # What the tables hold, in one call: walking them in Python would take longer than the update.
@@ -145,10 +165,12 @@ class ForeachEMA(LoopEMA):
         model = unwrap(model)
         if self._plan is None or not self._plan.fits(self.module, model):
             self._plan = _Plan(self._pairs(model), self.module, model)
+        if isinstance(keep, Tensor):  # the caller has a graph of its own
+            self._plan.copy()
+        else:
+            self._plan.replay_copy()
         for pack in self._plan.packs:
             pack.blend(keep, take)
-        for averages, currents in self._plan.copied:
-            torch._foreach_copy_(averages, currents)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves out the plan, which would drag the trained model along."""
