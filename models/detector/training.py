@@ -1,7 +1,7 @@
 """The training step: forward, criterion, backward, clipping, AdamW with warm-up, and the EMA."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal, NamedTuple
 
 import torch
@@ -46,6 +46,9 @@ class Speedups:
     foreach_ema: bool = False
     static_shapes: bool = False
     """Pad boxes and denoising queries to a bucket's size. Needs the vectorised criterion."""
+
+
+EVERY_SPEEDUP = Speedups(**{field.name: True for field in fields(Speedups)})
 
 
 class Inputs(NamedTuple):

@@ -18,7 +18,7 @@ from models.detector.config import CriterionConfig, DetectorConfig
 from models.detector.data.batch import Batch, Target
 from models.detector.data.table import load_table
 from models.detector.model import Detector
-from models.detector.training import Speedups, Trainer, TrainingConfig
+from models.detector.training import EVERY_SPEEDUP, Speedups, Trainer, TrainingConfig
 
 SIDE, BATCH, STEPS, WINDOW = 320, 9, 240, 30
 
@@ -54,7 +54,7 @@ def main(variant, folder, seed="0"):
     device = torch.device("cuda")
     batches = read_batches(Path(folder), device)
     torch.manual_seed(int(seed))
-    kind, speedups = (CapturedTrainer, Speedups(*[True] * 6)) if variant == "tuned" else (Trainer, Speedups())
+    kind, speedups = (CapturedTrainer, EVERY_SPEEDUP) if variant == "tuned" else (Trainer, Speedups())
     config = TrainingConfig(learning_rate=1e-3, warmup_steps=30, seed=int(seed))
     trainer = kind(Detector(DetectorConfig()).to(device), CriterionConfig(), config, speedups)
     curve = []

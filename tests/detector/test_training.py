@@ -15,10 +15,10 @@ from models.detector.criterion import tuned
 from models.detector.data.batch import Batch, Target
 from models.detector.divergence import Diverged
 from models.detector.model import Detector
-from models.detector.training import Speedups, Trainer, TrainingConfig
+from models.detector.training import EVERY_SPEEDUP, Speedups, Trainer, TrainingConfig
 
 CRITERION = CriterionConfig(denoising=30, suppress=synthetic.SUPPRESS, ignore_tags=synthetic.IGNORE_TAGS)
-REFERENCE, TUNED = Speedups(), Speedups(True, True, True, True, True, True)
+REFERENCE, TUNED = Speedups(), EVERY_SPEEDUP
 both = pytest.mark.parametrize("speedups", [REFERENCE, TUNED], ids=["reference", "tuned"])
 
 
