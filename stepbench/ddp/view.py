@@ -129,8 +129,7 @@ def show(result: ParallelResult, environment: dict[str, Any], *, verbose: bool =
         terminal.say("")
     if verbose and result.details:
         terminal.say(result.details)
-    for level, text in run_table.problems([result]):
-        terminal.say(f"{level}: {text}", {"error": "red", "warning": "yellow"}.get(level, ""))
+    run_table.show_problems([result])
 
 
 def page(result: ParallelResult, environment: dict[str, Any]) -> str:

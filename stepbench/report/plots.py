@@ -11,16 +11,16 @@ from stepbench.report import units
 _WIDTH, _LEFT, _RIGHT = 640, 90, 20
 
 
-def _svg(height: float, label: str, parts: list[Markup]) -> Markup:
+def svg(height: float, label: str, parts: list[Markup]) -> Markup:
     opening = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{}">').format(_WIDTH, height, label)
     return opening + Markup().join(parts) + Markup("</svg>")
 
 
-def _text(x: float, y: float, text: str, anchor: str = "start") -> Markup:
+def label_at(x: float, y: float, text: str, anchor: str = "start") -> Markup:
     return Markup('<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>').format(x, y, anchor, text)
 
 
-def _rect(x: float, y: float, width: float, height: float, style: str) -> Markup:
+def rect(x: float, y: float, width: float, height: float, style: str) -> Markup:
     shape = Markup('<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}" class="{}"/>')
     return shape.format(x, y, max(width, 1), max(height, 1), style)
 
@@ -39,26 +39,26 @@ def bars(rows: Sequence[tuple[str, float, str]], label: str) -> Markup:
     longest, parts = max(value for _, value, _ in rows) or 1, []
     for index, (name, value, caption) in enumerate(rows):
         y, width = 26 * index + 4, (_WIDTH - left - 170) * value / longest
-        parts += [_text(left - 8, y + 14, name, "end"), _rect(left, y, width, 19, "series0")]
-        parts.append(_text(left + width + 6, y + 14, caption))
-    return _svg(26 * len(rows) + 4, label, parts)
+        parts += [label_at(left - 8, y + 14, name, "end"), rect(left, y, width, 19, "series0")]
+        parts.append(label_at(left + width + 6, y + 14, caption))
+    return svg(26 * len(rows) + 4, label, parts)
 
 
 def samples(seconds: Sequence[float], interval: tuple[float, float] | None) -> Markup:
     """Every timed step in order, over the median and its interval."""
     y, ticks = _scale(seconds, 110, 12)
     span = _WIDTH - _LEFT - _RIGHT
-    parts = [_text(_LEFT - 8, y(tick) + 4, units.duration(tick), "end") for tick in ticks]
-    parts += [_rect(_LEFT, y(tick), span, 1, "grid") for tick in ticks]
+    parts = [label_at(_LEFT - 8, y(tick) + 4, units.duration(tick), "end") for tick in ticks]
+    parts += [rect(_LEFT, y(tick), span, 1, "grid") for tick in ticks]
     if interval:
-        parts.append(_rect(_LEFT, y(interval[1]), span, y(interval[0]) - y(interval[1]), "band"))
-    parts.append(_rect(_LEFT, y(statistics.median(seconds)), span, 1, "ink"))
+        parts.append(rect(_LEFT, y(interval[1]), span, y(interval[0]) - y(interval[1]), "band"))
+    parts.append(rect(_LEFT, y(statistics.median(seconds)), span, 1, "ink"))
     dot = Markup('<circle cx="{:.1f}" cy="{:.1f}" r="2.5" class="series0"/>')
     parts += [dot.format(_LEFT + span * (i + 0.5) / len(seconds), y(s)) for i, s in enumerate(seconds)]
     parts.append(
-        _text(_LEFT + span / 2, 132, f"{len(seconds)} timed steps in order, with their median", "middle")
+        label_at(_LEFT + span / 2, 132, f"{len(seconds)} timed steps in order, with their median", "middle")
     )
-    return _svg(140, "step times", parts)
+    return svg(140, "step times", parts)
 
 
 def distributions(series: Mapping[str, Sequence[float]]) -> Markup:
@@ -73,8 +73,8 @@ def distributions(series: Mapping[str, Sequence[float]]) -> Markup:
             heights[min(max(int((x(value) - _LEFT) / step), 0), 49)] += 1
         for index, count in enumerate(heights):
             if height := 56 * count / max(heights):
-                parts.append(_rect(_LEFT + index * step, floor - height, step - 1, height, f"series{row}"))
-        parts += [_text(_LEFT - 8, floor - 24, name, "end"), _rect(_LEFT, floor, 50 * step, 1, "grid")]
-        parts.append(_rect(x(statistics.median(values)), floor - 60, 1.5, 60, "ink"))
-    parts += [_text(x(tick), 70 * len(series) + 18, units.duration(tick), "middle") for tick in ticks]
-    return _svg(70 * len(series) + 26, "distributions of step times", parts)
+                parts.append(rect(_LEFT + index * step, floor - height, step - 1, height, f"series{row}"))
+        parts += [label_at(_LEFT - 8, floor - 24, name, "end"), rect(_LEFT, floor, 50 * step, 1, "grid")]
+        parts.append(rect(x(statistics.median(values)), floor - 60, 1.5, 60, "ink"))
+    parts += [label_at(x(tick), 70 * len(series) + 18, units.duration(tick), "middle") for tick in ticks]
+    return svg(70 * len(series) + 26, "distributions of step times", parts)

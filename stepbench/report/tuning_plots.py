@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from markupsafe import Markup
 
 from stepbench.report import units
-from stepbench.report.plots import _rect, _svg, _text
+from stepbench.report.plots import label_at, rect, svg
 
 _COLOURS = ("--blue", "--orange", "--good", "--bad", "--warn", "--faint")
 
@@ -16,14 +16,14 @@ def throughput_against_memory(curves: Mapping[str, Sequence[tuple[float, float, 
     left, width, floor, height = 100, 490, 270, 250
     points = [point for curve in curves.values() for point in curve]
     most, fastest = max(point[0] for point in points), max(point[1] for point in points)
-    parts = [_text(left + width / 2, floor + 36, "peak memory; each point shows its batch", "middle")]
+    parts = [label_at(left + width / 2, floor + 36, "peak memory; each point shows its batch", "middle")]
     for share in (0, 0.25, 0.5, 0.75, 1):
         y = floor - share * height
         parts += [
-            _rect(left, y, width, 1, "grid"),
-            _text(left - 8, y + 4, units.rate(share * fastest, unit), "end"),
+            rect(left, y, width, 1, "grid"),
+            label_at(left - 8, y + 4, units.rate(share * fastest, unit), "end"),
         ]
-        parts.append(_text(left + share * width, floor + 18, units.size(share * most), "middle"))
+        parts.append(label_at(left + share * width, floor + 18, units.size(share * most), "middle"))
     line = Markup('<polyline points="{}" fill="none" stroke-width="2" style="stroke: var({})"/>')
     dot = Markup('<circle cx="{:.1f}" cy="{:.1f}" r="4" style="fill: var({})"/>')
     for index, (name, curve) in enumerate(curves.items()):
@@ -31,9 +31,9 @@ def throughput_against_memory(curves: Mapping[str, Sequence[tuple[float, float, 
         places = [(left + width * m / most, floor - height * rate / fastest, text) for m, rate, text in curve]
         parts.append(line.format(" ".join(f"{x:.1f},{y:.1f}" for x, y, _ in places), colour))
         for x, y, text in places:
-            parts += [dot.format(x, y, colour), _text(x, y - 8, text, "middle")]
-        parts += [dot.format(left, key - 4, colour), _text(left + 12, key, name)]
-    return _svg(floor + 50 + 18 * len(curves), "throughput against memory", parts)
+            parts += [dot.format(x, y, colour), label_at(x, y - 8, text, "middle")]
+        parts += [dot.format(left, key - 4, colour), label_at(left + 12, key, name)]
+    return svg(floor + 50 + 18 * len(curves), "throughput against memory", parts)
 
 
 def speed_ups(rows: Sequence[tuple[str, float, tuple[float, float] | None, bool]]) -> Markup:
@@ -45,11 +45,14 @@ def speed_ups(rows: Sequence[tuple[str, float, tuple[float, float] | None, bool]
     def x(ratio: float) -> float:
         return left + width * min(max((math.log(ratio) - low) / (high - low), 0), 1)
 
-    parts = [_rect(x(1), 0, 1, floor, "ink"), _text(x(1), floor + 14, "1x", "middle")]
+    parts = [rect(x(1), 0, 1, floor, "ink"), label_at(x(1), floor + 14, "1x", "middle")]
     for index, (name, ratio, interval, recommended) in enumerate(rows):
         y, (start, end) = 24 * index + 4, sorted((x(1), x(ratio)))
-        parts += [_text(left - 8, y + 13, name, "end"), _text(left + width + 10, y + 13, units.times(ratio))]
-        parts.append(_rect(start, y, end - start, 17, "series0" if recommended else "series1"))
+        parts += [
+            label_at(left - 8, y + 13, name, "end"),
+            label_at(left + width + 10, y + 13, units.times(ratio)),
+        ]
+        parts.append(rect(start, y, end - start, 17, "series0" if recommended else "series1"))
         if interval:
-            parts.append(_rect(x(interval[0]), y + 8, x(interval[1]) - x(interval[0]), 1.5, "ink"))
-    return _svg(floor + 20, "speed-ups", parts)
+            parts.append(rect(x(interval[0]), y + 8, x(interval[1]) - x(interval[0]), 1.5, "ink"))
+    return svg(floor + 20, "speed-ups", parts)
