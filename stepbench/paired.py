@@ -21,6 +21,7 @@ from stepbench.side import MALLOC, Side, Worker, WorkerError
 
 _TURN_SECONDS = 0.01  # long enough that waking a worker is no part of it
 _FEWEST_BLOCKS, _FEWEST_SECONDS, _MOST_SECONDS = 3, 1.5, 6.0
+_MOST_STEPS = 5000  # of a side in a pair, or microsecond steps would fill the record
 _PROFILED_SECONDS = 0.3
 _BACKGROUND = 0.025  # above the rounding of the kernel's CPU times
 # On small pages, which cache lines a process's tensors share is luck that lasts its whole life.
@@ -179,7 +180,8 @@ def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
         for runner in (first, second, second, first):
             with runner.awake():
                 samples[runner] += runner.call("take_turn", steps=turn, core=core)
-        if blocks < _FEWEST_BLOCKS or (elapsed := time.monotonic() - start) < _FEWEST_SECONDS:
+        elapsed, full = time.monotonic() - start, len(samples[first]) >= _MOST_STEPS
+        if blocks < _FEWEST_BLOCKS or (elapsed < _FEWEST_SECONDS and not full):
             continue
         # A step with threads or processes of its own may be queueing behind those, and on a GPU the
         # queueing overlaps the work. Only otherwise is it all the fault of other programs.
@@ -191,7 +193,7 @@ def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
             runner.trial.seconds = [seconds for seconds, _ in samples[runner]]
             runner.trial.queued = [queued for _, queued in samples[runner] if alone]
         error = sequential.median_error(Pair(first.trial, second.trial, 2 * turn).log_ratios())
-        if elapsed >= _MOST_SECONDS or error <= precision:
+        if full or elapsed >= _MOST_SECONDS or error <= precision:
             break
     return 2 * turn
 

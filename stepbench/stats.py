@@ -8,10 +8,16 @@ _WIDE_INTERVAL = 0.05
 _DRIFT = 0.10
 
 
+def _chance_of_heads(heads: int, tosses: int) -> float:
+    # In logarithms: exact binomials take minutes for a gate's many samples.
+    ways = math.lgamma(tosses + 1) - math.lgamma(heads + 1) - math.lgamma(tosses - heads + 1)
+    return math.exp(ways - tosses * math.log(2))
+
+
 def median_interval(samples: Sequence[float], confidence: float = 0.95) -> tuple[float, float] | None:
     """From order statistics, so for any distribution. None where there are too few samples (6 for 95%)."""
-    n, tail, rank = len(samples), 0, 0
-    while 2 * (tail := tail + math.comb(n, rank)) / 2**n <= 1 - confidence:
+    n, tail, rank = len(samples), 0.0, 0
+    while 2 * (tail := tail + _chance_of_heads(rank, n)) <= 1 - confidence:
         rank += 1
     ordered = sorted(samples)
     return (ordered[rank - 1], ordered[n - rank]) if rank else None

@@ -81,6 +81,10 @@ def test_the_medians_interval_covers(n):
     assert stats.median_interval([1, 2, 3, 4, 5]) is None
 
 
+def test_the_interval_of_very_many_samples():
+    assert stats.median_interval(range(100_000)) == (49_689, 50_310)
+
+
 def test_doubtful_samples_are_called_so():
     assert stats.doubts([1.0, 1.01] * 10) == []
     assert "spread" in stats.doubts([1, 2, 3] * 2)[0]
