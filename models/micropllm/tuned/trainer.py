@@ -64,4 +64,4 @@ class Tuned(Trainer):
 
     def remarks(self) -> dict[str, str]:
         lack = self.model.kernels_lack
-        return {"kernels": f"plain PyTorch, as the Triton ones need {lack}" if lack else "Triton"}
+        return {"runs on": f"plain PyTorch, as the Triton ones need {lack}" if lack else "Triton"}
