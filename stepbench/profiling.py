@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from stepbench.catalog import Entry
 from stepbench.measure import Plan, blank, note_failure
@@ -33,6 +33,11 @@ class Profile:
         fields = dataclasses.asdict(self)
         del fields["result"]
         return self.result.to_json() | fields
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        own = (f.name for f in dataclasses.fields(cls) if f.name != "result")
+        return cls(Result.from_json(entry), **{name: entry[name] for name in own})
 
 
 def profile(

@@ -106,6 +106,14 @@ def to_json(series: Series, pricing: Pricing) -> dict[str, Any]:
     }
 
 
+def from_json(entry: dict[str, Any]) -> Series:
+    points = [
+        Point(p["batch"], p["options"], p["status"], p["result"] and Result.from_json(p["result"]))
+        for p in entry["points"]
+    ]
+    return Series(Entry(entry["name"], unit=entry["unit"]), [points])
+
+
 def lay_out(chosen: Catalog, batches: Sequence[int], vary: str | None, checkpointing: bool) -> list[Series]:
     """The points of every selected benchmark that has a batch option."""
     found, candidates = [], [vary] if vary else BATCH_OPTIONS

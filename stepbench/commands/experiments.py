@@ -12,7 +12,7 @@ from stepbench.experiments import branch, comparison, sandbox, worktree
 from stepbench.experiments.branch import Branch
 from stepbench.measure import PHASES
 from stepbench.project import Project
-from stepbench.report import run_table, terminal
+from stepbench.report import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,11 +75,10 @@ def _run(branches: Sequence[Branch], args: argparse.Namespace) -> None:
 
 def _report(branches: Sequence[Branch], project: Project, args: argparse.Namespace) -> None:
     machine, rows = environment.describe(project), comparison.rows(branches)
-    entries = [row.to_json() for row in rows]
-    files.write_json(args.json, record.document("experiments", machine, entries, seed=args.seed))
-    ran = [row.trial.result for row in rows if row.trial.result.status == "ok"]
-    terminal.say(f"\n{run_table.provenance(ran, machine | {'commit': None})}\n", "bold")
-    comparison.show(branches)
+    problems = {one.name: one.problem for one in branches if one.problem and one.folder}
+    entries, more = [row.to_json() for row in rows], {"seed": args.seed, "problems": problems}
+    files.write_json(args.json, record.document("experiments", machine, entries, **more))
+    comparison.show(rows, problems, machine)
     folders = [str(one.folder) for one in branches if one.folder]
     terminal.say(f"Saved in {', '.join([*folders, str(args.json)])}", "dim")
 

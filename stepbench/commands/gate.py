@@ -124,8 +124,8 @@ def _calibrate(args: argparse.Namespace) -> Exit:
                     )
         finally:
             if done:
-                terminal.table(*calibration.table(done))
-                terminal.say("\n".join(["", *calibration.conclusions(done), f"Saved in {args.json}"]))
+                calibration.show(done)
+                terminal.say(f"Saved in {args.json}", "dim")
     return Exit.FINE
 
 

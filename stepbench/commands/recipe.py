@@ -73,9 +73,8 @@ def _save(args: argparse.Namespace, ledger: Ledger) -> Findings:
     cap = _tuning.memory_cap(args)
     found = findings(Search(ledger.menu, ledger.evidence, cap))
     files.write_json(args.json, ledger.document(found, cap))
-    summary = {"format": record.FORMAT, "device": ledger.subject()["device"], "size": ledger.menu.plain.size}
-    files.write_json(args.out / SUMMARY, summary | found.to_json())
-    files.write_text(args.html, recipe_views.page(found, ledger.menu, ledger.machine))
+    files.write_json(args.out / SUMMARY, {"format": record.FORMAT} | found.to_json())
+    files.write_text(args.html, recipe_views.page(found, ledger.machine))
     return found
 
 
@@ -108,7 +107,7 @@ def main(args: argparse.Namespace) -> Exit:
     except KeyboardInterrupt:
         interrupted = True
     found = _save(args, ledger)
-    recipe_views.show(found, ledger.menu, ledger.machine)
+    recipe_views.show(found, ledger.machine)
     if not found.complete:
         cause = "Interrupted" if interrupted else f"The budget of {args.budget:g} s is spent"
         terminal.say(f"{cause}. Run the command again{', without --fresh,' * args.fresh} to go on.", "yellow")

@@ -1,18 +1,22 @@
 """Every branch against the first and against the one before it."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from stepbench.experiments.branch import Branch, Trial
 from stepbench.options import as_text
 from stepbench.record import Result
 from stepbench.report import run_table, terminal, units
 
+_NOT_RUN = "not run"
+
 
 @dataclass(frozen=True)
 class Row:
-    branch: Branch
+    branch: str
+    commit: str
     trial: Trial
     against_first: float | None
     against_previous: float | None
@@ -21,11 +25,18 @@ class Row:
 
     def to_json(self) -> dict[str, Any]:
         return self.trial.to_json() | {
-            "branch": self.branch.name,
-            "commit": self.branch.commit,
+            "branch": self.branch,
+            "commit": self.commit,
             "speed_up_over_first": self.against_first,
             "speed_up_over_previous": self.against_previous,
+            "changes": self.changes,
         }
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        trial = Trial(Result.from_json(entry), entry["stage_seconds"], entry["returned"])
+        gains = entry["speed_up_over_first"], entry["speed_up_over_previous"]
+        return cls(entry["branch"], entry["commit"], trial, *gains, entry["changes"])
 
 
 def _speed_up(old: Result, new: Result) -> float | None:
@@ -46,16 +57,24 @@ def _changes(old: Result, new: Result, given: Sequence[str]) -> Iterator[str]:
             yield f"-u {name} {'now applies' if name in new.options else 'no longer applies'}"
 
 
+def _trial(branch: Branch, name: str) -> Trial:
+    """A suite that does not load stands for each benchmark that other branches have in it."""
+    if name not in branch.trials and (suite := branch.trials.get(name.partition("/")[0])):
+        return Trial(dataclasses.replace(suite.result, name=name))
+    return branch.trials.get(name) or Trial(Result(name, "skipped", _NOT_RUN))
+
+
 def rows(branches: Sequence[Branch]) -> list[Row]:
-    found = []
-    for name in dict.fromkeys(name for branch in branches for name in branch.trials):
-        trials = [branch.trials.get(name) or Trial(Result(name, "skipped", "not run")) for branch in branches]
+    names = dict.fromkeys(name for branch in branches for name in branch.trials)
+    suites, found = {name.partition("/")[0] for name in names if "/" in name}, []
+    for name in (name for name in names if name not in suites):
+        trials = [_trial(branch, name) for branch in branches]
         for index, (branch, trial) in enumerate(zip(branches, trials, strict=True)):
             result, earlier = trial.result, [before.result for before in trials[:index]]
             ran = [before for before in earlier if before.status == "ok"]
             changes = [*_changes(ran[-1], result, [*branch.side.options])] if ran and result.workload else []
             first, previous = (_speed_up(earlier[n], result) if earlier else None for n in (0, -1))
-            found.append(Row(branch, trial, first, previous, changes))
+            found.append(Row(branch.name, branch.commit, trial, first, previous, changes))
     return found
 
 
@@ -66,8 +85,8 @@ def _cells(row: Row) -> dict[str, str]:
     ends = (units.change(end / (result.median or 1)) for end in result.interval or ())
     return {
         "benchmark": result.name,
-        "branch": row.branch.name,
-        "median": run_table.headline(result) if result.name in row.branch.trials else "not run",
+        "branch": row.branch,
+        "median": _NOT_RUN if result.reason == _NOT_RUN else run_table.headline(result),
         "95% interval": "/".join(ends) or units.NONE,
         "throughput": units.rate(result.throughput, result.unit),
         "vs first": units.times(row.against_first),
@@ -78,20 +97,21 @@ def _cells(row: Row) -> dict[str, str]:
     }
 
 
-def show(branches: Sequence[Branch]) -> None:
-    if found := rows(branches):
-        cells = [_cells(row) for row in found]
+def show(found: Sequence[Row], problems: Mapping[str, str], environment: dict[str, Any]) -> None:
+    """`problems` says, by branch, why none of its benchmarks could run."""
+    ran = [row.trial.result for row in found if row.trial.result.status == "ok"]
+    terminal.say(f"\n{run_table.provenance(ran, environment | {'commit': None})}\n", "bold")
+    if cells := [_cells(row) for row in found]:
         terminal.table([*cells[0]], [[*row.values()] for row in cells], left=2)
         terminal.say(
             "\nAbove 1x is faster. To confirm a gain of a few per cent, use `stepbench gate`.", "dim"
         )
     for row in found:
         if row.changes:
-            what = f"{row.branch.name}: {row.trial.result.name} does different work"
+            what = f"{row.branch}: {row.trial.result.name} does different work"
             terminal.say(f"{what}: {'; '.join(row.changes)}", "yellow")
-    for branch in branches:
-        problems = run_table.problems([trial.result for trial in branch.trials.values()])
-        for level, text in [("error", branch.problem)] if branch.problem and branch.folder else problems:
-            terminal.say(
-                f"{level}: {branch.name}: {text}", {"error": "red", "warning": "yellow"}.get(level, "")
-            )
+    for branch in dict.fromkeys([*(row.branch for row in found), *problems]):
+        results = [row.trial.result for row in found if row.branch == branch]
+        said = run_table.problems([result for result in results if result.reason != _NOT_RUN])
+        for level, text in [("error", problems[branch])] if branch in problems else said:
+            terminal.say(f"{level}: {branch}: {text}", run_table.STYLES.get(level, ""))

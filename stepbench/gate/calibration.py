@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from stepbench.gate import running, verdict
 from stepbench.gate.checks import Interval, percent
 from stepbench.gate.running import Prepared
-from stepbench.report import units
+from stepbench.report import terminal, units
 
 _RELIABLY = 0.9
 
@@ -105,3 +105,8 @@ def conclusions(done: Sequence[Round]) -> Iterator[str]:
         )
         at = f"at threshold {percent(no_ops[0].threshold)}"
         yield f"{name}: smallest slowdown caught in {_RELIABLY:.0%} of gates {at}: {smallest}"
+
+
+def show(done: Sequence[Round]) -> None:
+    terminal.table(*table(done))
+    terminal.say("\n".join(["", *conclusions(done)]))

@@ -1,11 +1,12 @@
 """The answer, a row for each switch. `hw_optimizations.json`, the table and the page are views of it."""
 
 import dataclasses
+import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from stepbench.recipe.evidence import SMALLEST_GAIN, Gain, Question
-from stepbench.recipe.menu import PLAIN, Item
+from stepbench.recipe.menu import PLAIN, Item, Menu
 from stepbench.recipe.search import Search
 from stepbench.sweep import as_flags
 
@@ -27,21 +28,35 @@ class Row:
     how_to_enable: str = ""
     note: str = ""
 
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        gains = {key: entry[key] and Gain(**entry[key]) for key in ("measured_gain", "gain_in_combination")}
+        return cls(**entry | gains)
+
 
 @dataclass
 class Findings:
     name: str
+    device: str
+    """The card's name, or `cpu`."""
+    size: str
     complete: bool
     fits: bool
     """Whether the best combination is within the memory cap, if there is one."""
     options: dict[str, str]
     """What reproduces the best combination, as typed after `-u`."""
+    command: str
     best: Row
     switches: list[Row]
     warnings: list[str]
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> Self:
+        rows = {"best": Row.from_json(entry["best"]), "switches": [*map(Row.from_json, entry["switches"])]}
+        return cls(**{f.name: entry[f.name] for f in dataclasses.fields(cls)} | rows)
 
 
 def _measure(row: Row, search: Search, question: Question) -> str:
@@ -121,10 +136,27 @@ def _warnings(search: Search, best: Row) -> list[str]:
     return warnings
 
 
+def _command(menu: Menu, flags: str) -> str:
+    side = menu.plain
+    words = ["stepbench", "run", menu.entry.name, "--size", str(side.size), "--device", str(side.device)]
+    words += ["--threads", str(side.threads)] if side.threads else []
+    return f"{shlex.join(words)} {flags}".rstrip()
+
+
 def findings(search: Search) -> Findings:
     options = search.menu.options(search.best)
     best = Row("together", enabled=True, how_to_enable=as_flags(options))
     best.note = _measure(best, search, (PLAIN, search.best))
     rows = [_row(search, item) for item in search.menu.items.values()]
-    complete, fits = search.next_question() is None, search.fits(search.best)
-    return Findings(search.menu.entry.name, complete, fits, options, best, rows, _warnings(search, best))
+    return Findings(
+        name=search.menu.entry.name,
+        device=search.menu.device_name,
+        size=str(search.menu.plain.size),
+        complete=search.next_question() is None,
+        fits=search.fits(search.best),
+        options=options,
+        command=_command(search.menu, best.how_to_enable),
+        best=best,
+        switches=rows,
+        warnings=_warnings(search, best),
+    )

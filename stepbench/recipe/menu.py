@@ -41,6 +41,10 @@ class Menu:
     facts: dict[str, Any] = field(default_factory=dict)
     """What the plain step's set-up reported."""
 
+    @property
+    def device_name(self) -> str:
+        return self.facts.get("device", {}).get("name", "cpu")
+
     def measurable(self) -> list[Item]:
         return [item for item in self.items.values() if not (item.unavailable or item.left_out)]
 

@@ -32,7 +32,7 @@ class Ledger:
         return {
             "benchmark": self.menu.entry.name,
             "seed": self.menu.plain.seed,
-            "device": facts["device"].get("name", "cpu"),
+            "device": self.menu.device_name,
             **{key: facts[key] for key in ("threads", "options", "workload")},
             **{key: self.machine[key] for key in ("cpu", "driver", "python")},
         }

@@ -1,12 +1,10 @@
 """A recipe for the terminal and for a page."""
 
 import math
-import shlex
 from typing import Any
 
 from stepbench.recipe.evidence import Gain
 from stepbench.recipe.findings import Findings, Row
-from stepbench.recipe.menu import Menu
 from stepbench.record import Result
 from stepbench.report import html, run_table, terminal, tuning_plots, units
 
@@ -72,27 +70,23 @@ def _verdict(found: Findings) -> str:
     return f"{'Recommended' if found.complete else 'Best so far, provisionally'}: {names}{speed}"
 
 
-def _command(found: Findings, menu: Menu) -> str:
-    side = menu.plain
-    words = ["stepbench", "run", found.name, "--size", str(side.size), "--device", str(side.device)]
-    words += ["--threads", str(side.threads)] if side.threads else []
-    return f"{shlex.join(words)} {found.best.how_to_enable}".rstrip()
-
-
 def _bars(found: Findings) -> list[tuple[str, float, tuple[float, float] | None, bool]]:
     gains = [(row, row.measured_gain) for row in _rows(found) if row.measured_gain]
     return [(_name(row), g.speed_up, g.interval, row.enabled) for row, g in gains]
 
 
-def _provenance(menu: Menu, environment: dict[str, Any]) -> str:
-    plain = Result(menu.entry.name, size=menu.plain.size, device=menu.facts["device"])
+def _provenance(found: Findings, environment: dict[str, Any]) -> str:
+    plain = Result(
+        found.name, size=found.size, device={} if found.device == "cpu" else {"name": found.device}
+    )
     return f"{plain.name}, {run_table.provenance([plain], environment)}"
 
 
-def show(found: Findings, menu: Menu, environment: dict[str, Any]) -> None:
-    terminal.say(f"\n{_provenance(menu, environment)}\n", "dim")
+def show(found: Findings, environment: dict[str, Any]) -> None:
+    terminal.say(f"\n{_provenance(found, environment)}\n", "dim")
     terminal.table(*_table(found), left=3)
-    terminal.say("\n" + "\n".join(_notes(found)), "dim")
+    if notes := _notes(found):
+        terminal.say("\n" + "\n".join(notes), "dim")
     if bars := _bars(found):
         bars.insert(0, ("plain", 1.0, None, False))
         fastest, width = max(bar[1] for bar in bars), max(len(bar[0]) for bar in bars)
@@ -102,17 +96,17 @@ def show(found: Findings, menu: Menu, environment: dict[str, Any]) -> None:
             terminal.say(f"{name:{width}} {bar} {units.times(ratio)}", "green" if enabled else "")
     for warning in found.warnings:
         terminal.say(f"warning: {warning}", "yellow")
-    terminal.say(f"\n{_verdict(found)}\n{_command(found, menu)}", "bold")
+    terminal.say(f"\n{_verdict(found)}\n{found.command}", "bold")
 
 
-def page(found: Findings, menu: Menu, environment: dict[str, Any]) -> str:
+def page(found: Findings, environment: dict[str, Any]) -> str:
     bars = _bars(found)
     return html.render(
         "recipe.html",
         environment,
-        provenance=_provenance(menu, environment),
+        provenance=_provenance(found, environment),
         verdict=_verdict(found),
-        command=_command(found, menu),
+        command=found.command,
         chart=tuning_plots.speed_ups(bars) if bars else None,
         rows=_table(found),
         notes=_notes(found),

@@ -8,6 +8,8 @@ from typing import Any
 from stepbench.record import Result
 from stepbench.report import terminal, units
 
+STYLES = {"error": "red", "warning": "yellow"}
+
 
 def groups(results: Sequence[Result]) -> dict[str, list[Result]]:
     grouped = defaultdict(list)
@@ -133,7 +135,7 @@ def provenance(results: Sequence[Result], environment: dict[str, Any]) -> str:
 
 def show_problems(results: Sequence[Result]) -> None:
     for level, text in problems(results):
-        terminal.say(f"{level}: {text}", {"error": "red", "warning": "yellow"}.get(level, ""))
+        terminal.say(f"{level}: {text}", STYLES.get(level, ""))
 
 
 def show(results: Sequence[Result], environment: dict[str, Any], *, verbose: bool = False) -> None:

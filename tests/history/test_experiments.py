@@ -101,3 +101,12 @@ def test_branches_are_compared_by_throughput_with_the_first_and_the_previous():
     assert [row.against_first for row in rows] == [None, 2, 6, None, 0.5]
     assert [row.against_previous for row in rows] == [None, 2, 3, None, None]
     assert rows[2].changes == ["items 8 -> 24"]
+
+
+def test_a_suite_that_does_not_load_fails_as_its_benchmarks():
+    results = Result("toy/train", seconds=[1], items=1), Result("toy", "error", "cannot be loaded")
+    rows = comparison.rows([Branch("name", "commit", Side(None), trials={r.name: Trial(r)}) for r in results])
+    assert [(row.trial.result.name, row.trial.result.status) for row in rows] == [
+        ("toy/train", "ok"),
+        ("toy/train", "error"),
+    ]
