@@ -142,15 +142,22 @@ def _ask_all(runners: Sequence[_Runner], method: str, **arguments: object) -> li
     return [runner.receive() for runner in runners]
 
 
+def _warm_up(runners: Sequence[_Runner], plan: Plan) -> None:
+    for runner, facts in zip(runners, _ask_all(runners, "warm_up", steps=plan.warmup), strict=True):
+        runner.result.update(facts)
+    for runner, sites in zip(runners, _ask_all(runners, "count_syncs"), strict=True):
+        runner.result.sync_sites = runner.trial.sync_sites = sites
+        runner.trial.outputs = runner.result.outputs
+
+
 def _prepare(runners: Sequence[_Runner], plan: Plan) -> None:
     for runner, facts in zip(runners, _ask_all(runners, "set_up"), strict=True):
         runner.result.update(facts)
     steps = [runner for runner in runners if runner.result.value is None]
-    for runner, facts in zip(steps, _ask_all(steps, "warm_up", steps=plan.warmup), strict=True):
-        runner.result.update(facts)
-    for runner, sites in zip(steps, _ask_all(steps, "count_syncs"), strict=True):
-        runner.result.sync_sites = runner.trial.sync_sites = sites
-        runner.trial.outputs = runner.result.outputs
+    # Thread pools that share cores spin against each other, which would pass for seconds of compiling.
+    crowded = sum(runner.result.threads or 1 for runner in steps) > len(cores())
+    for batch in [[runner] for runner in steps] if crowded else [steps]:
+        _warm_up(batch, plan)
     for runner in runners:
         runner.worker.group.pause()
 

@@ -1,5 +1,6 @@
 """The real gate on real repositories. Slowdowns are so large that no machine's noise hides them."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -198,3 +199,25 @@ def test_the_workflow_is_valid():
     workflow = Path(__file__).parents[2] / ".github/workflows/gate.yml"
     done = subprocess.run(["actionlint", workflow], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_sides_whose_threads_would_share_cores_warm_up_in_turn(workspace):
+    suite = f"""
+        import itertools, os, time
+        import stepbench
+
+        @stepbench.benchmark()
+        def train(ctx):
+            steps = itertools.count()
+
+            def run():
+                if next(steps) == 0:
+                    os.mkdir({str(workspace.home / "busy")!r})
+                    time.sleep(1)
+                    os.rmdir({str(workspace.home / "busy")!r})
+
+            return stepbench.Step(run)
+    """
+    workspace.commit({"suites/toy.py": suite})
+    _, output, found = workspace.record("gate", "HEAD", "--threads", os.cpu_count(), "--budget", 1)
+    assert len(found["toy/train"]["pairs"]) >= 1, output
