@@ -36,6 +36,8 @@ def main(args: argparse.Namespace) -> Exit:
         settings = {f"{name}={options.as_text(o['default'])}": o for name, o in entries[0].options.items()}
         for setting, option in settings.items():
             say(f"  -u {setting:{max(map(len, settings))}}  {option['help']} ({option['type']})", "dim")
+        if switches := entries[0].switches:
+            say(f"  switches for `stepbench recipe`: {', '.join(switches)}", "dim")
     if args.json:
         files.check_writable(args.json)
         listed = [dataclasses.asdict(entry) for entry in chosen.entries]

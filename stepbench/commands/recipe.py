@@ -64,8 +64,8 @@ def _open_ledger(args: argparse.Namespace) -> Ledger:
                 f"cannot resume: {reason}. Give another --json, or --fresh to replace it"
             ) from None
         terminal.say(f"Starting over: {reason}", "yellow")
-    if pairs := sum(len(comparison.pairs) for comparison in evidence.comparisons.values()):
-        terminal.say(f"Resuming with the {pairs} pair(s) in {args.json}", "dim")
+    if evidence.pairs:
+        terminal.say(f"Resuming with the {evidence.pairs} pair(s) in {args.json}", "dim")
     return ledger
 
 
@@ -102,6 +102,7 @@ def main(args: argparse.Namespace) -> Exit:
     deadline = time.monotonic() + args.budget
     files.check_writable(args.out / SUMMARY)
     ledger, interrupted = _open_ledger(args), False
+    pairs_before = ledger.evidence.pairs
     try:
         _measure(args, ledger, deadline)
     except KeyboardInterrupt:
@@ -110,7 +111,10 @@ def main(args: argparse.Namespace) -> Exit:
     recipe_views.show(found, ledger.machine)
     if not found.complete:
         cause = "Interrupted" if interrupted else f"The budget of {args.budget:g} s is spent"
-        terminal.say(f"{cause}. Run the command again{', without --fresh,' * args.fresh} to go on.", "yellow")
+        how = ", without --fresh," * args.fresh
+        if not interrupted and ledger.evidence.pairs == pairs_before:
+            cause, how = f"{cause} before one pair has ended", f"{how} with a larger --budget"
+        terminal.say(f"{cause}. Run the command again{how} to go on.", "yellow")
     terminal.say(f"Wrote {args.out / SUMMARY}\nChart in {args.html}\nSaved in {args.json}", "dim")
     if interrupted:
         return Exit.INTERRUPTED

@@ -13,6 +13,7 @@ from stepbench.sweep import memory_needed
 ALPHA = 0.05
 SMALLEST_GAIN = 1.01
 MOST_PAIRS = 8
+_FAR_SLOWER = 0.5  # no pair errs by that much, and such a side's pairs take the longest
 
 Question = tuple[Combination, Combination]
 """A base, and the head that is compared with it."""
@@ -28,7 +29,7 @@ class Gain:
     def settled(self) -> bool:
         """Whether more pairs are of no use: it surely gains, or surely gains too little, or is too noisy."""
         low, high = self.interval or (0, float("inf"))
-        return low > 1 or high < SMALLEST_GAIN or self.pairs >= MOST_PAIRS
+        return low > 1 or high < SMALLEST_GAIN or self.speed_up < _FAR_SLOWER or self.pairs >= MOST_PAIRS
 
     @property
     def pays(self) -> bool:
@@ -48,6 +49,10 @@ class Evidence:
     tolerance: float
     comparisons: dict[Question, Comparison] = field(default_factory=dict)
     """In the order in which they were begun."""
+
+    @property
+    def pairs(self) -> int:
+        return sum(len(comparison.pairs) for comparison in self.comparisons.values())
 
     def _sides(self, combination: Combination) -> Iterator[tuple[Result, list[Trial]]]:
         for question, comparison in self.comparisons.items():

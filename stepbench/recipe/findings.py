@@ -30,8 +30,10 @@ class Row:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        gains = {key: entry[key] and Gain(**entry[key]) for key in ("measured_gain", "gain_in_combination")}
-        return cls(**entry | gains)
+        row = cls(**entry)
+        for key in ("measured_gain", "gain_in_combination"):
+            setattr(row, key, entry[key] and Gain(**entry[key]))
+        return row
 
 
 @dataclass
@@ -55,8 +57,9 @@ class Findings:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
-        rows = {"best": Row.from_json(entry["best"]), "switches": [*map(Row.from_json, entry["switches"])]}
-        return cls(**{f.name: entry[f.name] for f in dataclasses.fields(cls)} | rows)
+        found = cls(**{f.name: entry[f.name] for f in dataclasses.fields(cls)})
+        found.best, found.switches = Row.from_json(entry["best"]), [*map(Row.from_json, entry["switches"])]
+        return found
 
 
 def _measure(row: Row, search: Search, question: Question) -> str:

@@ -87,7 +87,7 @@ def test_a_users_recipe_survives_a_kill_resumes_and_is_reproducible(workspace):
 def test_the_budget_ends_a_pair_that_would_outlast_it(workspace):
     workspace.write({"suites/toy.py": SUITE})
     code, output, found = workspace.record(*ARGUMENTS, "--only", "hangs", "--budget", "10")
-    assert code == 3 and "The budget of 10 s is spent" in output
+    assert code == 3 and "10 s is spent before one pair has ended" in output and "larger --budget" in output
     assert found["toy/train"]["switches"][3]["status"] == "not measured"
     assert not workspace.processes()
 

@@ -73,6 +73,11 @@ def test_each_row_has_the_true_gain_and_the_steps_that_repay_its_compile():
     assert rows["idle"].measured_gain.interval and not rows["idle"].enabled
 
 
+def test_a_far_slower_switch_gets_one_pair():
+    _, rows = explore([item("crawl"), item("slow")], product({"crawl": 20, "slow": 1.5}))
+    assert [(row.measured_gain.pairs, row.note) for row in rows.values()] == [(1, "slower"), (4, "slower")]
+
+
 def test_a_switch_that_pays_only_once_the_rest_is_fast_is_found():
     found, rows = explore(
         [item("fused"), item("bf16")], lambda on: (10 if "bf16" in on else 100) - 0.5 * ("fused" in on)
