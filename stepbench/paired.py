@@ -177,7 +177,7 @@ def _quietest_core() -> int:
     return min(reversed(cores()), key=lambda core: load[core] if core < len(load) else 100)
 
 
-def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
+def _alternate(first: _Runner, second: _Runner, precision: float, most_seconds: float) -> int:
     """Run ABBA blocks until the ratio is known to `precision`, within limits. Returns the block size."""
     turn = min(math.ceil(_TURN_SECONDS / max(first.step_seconds, second.step_seconds)), 200)
     core, start, both = _quietest_core(), time.monotonic(), (first, second)
@@ -200,7 +200,7 @@ def _alternate(first: _Runner, second: _Runner, precision: float) -> int:
             runner.trial.seconds = [seconds for seconds, _ in samples[runner]]
             runner.trial.queued = [queued for _, queued in samples[runner] if alone]
         error = sequential.median_error(Pair(first.trial, second.trial, 2 * turn).log_ratios())
-        if full or elapsed >= _MOST_SECONDS or error <= precision:
+        if full or elapsed >= most_seconds or error <= precision:
             break
     return 2 * turn
 
@@ -218,14 +218,18 @@ class Comparer:
 
     def _together(self, roles: Sequence[str]) -> tuple[list[_Runner], int]:
         with ExitStack() as stack:
+            start = time.monotonic()
             runners = [self._start(role, stack) for role in roles]
             # On a GPU one after the other, or each would tune its kernels on a card that the other is using.
             for batch in [runners] if self._sides["head"].device == "cpu" else [[r] for r in runners]:
                 _prepare(batch, self._plan)
             if any(runner.result.value is not None for runner in runners):
                 return runners, 0
+            # No number of steps averages out a process's own speed. Where fresh ones are cheap, they
+            # narrow the interval sooner than a longer pair does.
+            most_seconds = min((time.monotonic() - start) / 2, _MOST_SECONDS)
             with conditions.Watch([r.worker.group for r in runners], runners[0].result.device) as watch:
-                block = _alternate(runners[0], runners[1], self._precision)
+                block = _alternate(runners[0], runners[1], self._precision, most_seconds)
             for runner in runners:
                 runner.result.conditions = watch.conditions
                 _finish(runner, self.comparison.operator_seconds)

@@ -101,7 +101,9 @@ def make_repository(root: Path) -> None:
 
 
 def _python(root: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+    # asv writes a description of the machine into the home folder.
+    home = os.environ | {"HOME": str(root.parent)} if "asv" in arguments else None
+    return subprocess.run([sys.executable, *arguments], cwd=root, env=home, capture_output=True, text=True)
 
 
 def _start_up(root: Path) -> float:
@@ -187,6 +189,7 @@ def main() -> None:
         for tool in args.tools:
             budget = statistics.median([t["seconds"] for t in trials if t["tool"] == "stepbench"] or [30])
             if tool == "asv":
+                _python(root, "-m", "asv", "machine", "--yes").check_returncode()
                 by_asv(root, "no-op", 0.1)  # builds its environment, which is no part of a trial
             for _, n, head in order:
                 if n >= sum(t["tool"] == tool and t["head"] == head for t in trials):

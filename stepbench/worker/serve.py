@@ -2,6 +2,7 @@
 
 import dataclasses
 import faulthandler
+import gc
 import json
 import os
 import pkgutil
@@ -44,8 +45,10 @@ def serve(descriptor: int, request: str) -> None:
     del sys.argv[1:]  # users' modules may parse it
     pipe = Connection(descriptor)
 
+    gc.disable()  # collections that find nothing are a fifth of importing torch
     from stepbench.worker.session import Session
 
+    gc.enable()
     session = Session(_side(request))
     while True:
         try:
