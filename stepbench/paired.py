@@ -5,9 +5,10 @@ import itertools
 import math
 import os
 import statistics
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -16,8 +17,9 @@ import psutil
 from stepbench import conditions, sequential
 from stepbench.environment import cores
 from stepbench.measure import Plan, note_failure
+from stepbench.nursery import Nursery
 from stepbench.record import Result
-from stepbench.side import MALLOC, Side, Worker, WorkerError
+from stepbench.side import MALLOC, Side, Worker, WorkerError, nursery_for
 
 _TURN_SECONDS = 0.01  # long enough that waking a worker is no part of it
 _FEWEST_BLOCKS, _FEWEST_SECONDS, _MOST_SECONDS = 3, 1.5, 6.0
@@ -100,6 +102,22 @@ class Comparison:
         return cls(base, head, pairs, entry["alternation"], entry["operator_seconds"])
 
 
+def _steady(side: Side) -> Side:
+    tunables = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES)}
+    return dataclasses.replace(side, environment={**tunables, **side.environment})
+
+
+@contextmanager
+def shared_nursery(side: Side) -> Iterator[Nursery | None]:
+    """On a CPU, importing torch would be half of every pair. Both sides must come from the one nursery:
+    whatever speed of its own it has would otherwise be in every pair alike, and pass for a difference."""
+    if side.device == "cpu" and sys.platform == "linux" and not side.wrapper:
+        with closing(nursery_for(_steady(side))) as nursery:
+            yield nursery
+    else:
+        yield None
+
+
 class _Failed(Exception):
     def __init__(self, runner: "_Runner", error: WorkerError) -> None:
         self.runner, self.error = runner, error
@@ -108,11 +126,9 @@ class _Failed(Exception):
 class _Runner:
     """One side of one pair."""
 
-    def __init__(self, role: str, side: Side, result: Result, stack: ExitStack, timeout: float) -> None:
-        self.role, self.trial = role, Trial()
+    def __init__(self, role: str, worker: Worker, result: Result) -> None:
+        self.role, self.worker, self.trial = role, worker, Trial()
         self.result = dataclasses.replace(result)
-        steady = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES), **side.environment}
-        self.worker = stack.enter_context(Worker(dataclasses.replace(side, environment=steady), timeout))
 
     def receive(self) -> Any:
         try:
@@ -208,13 +224,22 @@ def _alternate(first: _Runner, second: _Runner, precision: float, most_seconds: 
 class Comparer:
     """Adds pairs to a comparison. The caller decides when there are enough."""
 
-    def __init__(self, base: Side, head: Side, comparison: Comparison, plan: Plan, precision: float) -> None:
+    def __init__(
+        self,
+        base: Side,
+        head: Side,
+        comparison: Comparison,
+        plan: Plan,
+        precision: float,
+        nursery: Nursery | None = None,
+    ) -> None:
         """`precision` is the relative error that each pair's ratio should have at most."""
         self.comparison, self._plan, self._precision = comparison, plan, precision
-        self._sides = {"base": base, "head": head}
+        self._sides, self._nursery = {"base": base, "head": head}, nursery
 
     def _start(self, role: str, stack: ExitStack) -> _Runner:
-        return _Runner(role, self._sides[role], getattr(self.comparison, role), stack, self._plan.timeout)
+        worker = stack.enter_context(Worker(_steady(self._sides[role]), self._plan.timeout, self._nursery))
+        return _Runner(role, worker, getattr(self.comparison, role))
 
     def _together(self, roles: Sequence[str]) -> tuple[list[_Runner], int]:
         with ExitStack() as stack:

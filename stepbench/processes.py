@@ -4,10 +4,22 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import IO, Any, Protocol
 
 import psutil
+
+
+class Process(Protocol):
+    pid: int
+    returncode: Any
+    stdout: IO[Any] | None
+
+    def kill(self) -> None: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self, timeout: float | None = None) -> int: ...
 
 
 class ProcessGroup:
@@ -17,7 +29,8 @@ class ProcessGroup:
     Unlike a parent-death signal this reaches grandchildren, and unlike a thread it needs no GIL.
     """
 
-    def __init__(self, command: Sequence[str], **popen: Any) -> None:
+    def __init__(self, command: Sequence[str] | Callable[[int], Process], **popen: Any) -> None:
+        """In place of a command, a function may start the process in the group whose id it is given."""
         self._guard = subprocess.Popen(
             "trap '' HUP TERM INT; read line; kill -KILL 0",
             shell=True,
@@ -27,8 +40,12 @@ class ProcessGroup:
             process_group=0,
         )
         try:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, process_group=self._guard.pid, **popen
+            self.process: Process = (
+                command(self._guard.pid)
+                if callable(command)
+                else subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, process_group=self._guard.pid, **popen
+                )
             )
         except BaseException:
             self._guard.communicate()

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any, Self
 
+from stepbench.nursery import Nursery
 from stepbench.processes import ProcessGroup, cause_of_death
 from stepbench.project import HARNESS, Project
 
@@ -23,7 +24,7 @@ spec = importlib.util.spec_from_file_location("stepbench", sys.argv[1])
 sys.modules["stepbench"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["stepbench"])
 from stepbench.worker.serve import serve
-serve(int(sys.argv[2]), sys.argv[3])
+serve(int(sys.argv[2]), *sys.argv[3:])
 """
 # glibc tunes these thresholds from a process's first allocations, and whether it then hands a step's
 # tensors back to the kernel each time is a lottery worth 20% on a CPU. Fixed, it keeps what was freed.
@@ -47,6 +48,23 @@ class Side:
     """For calibration: the share by which every timed step is made longer."""
 
 
+def _command(side: Side) -> list[str]:
+    return [*side.wrapper, sys.executable, "-P", "-c", _BOOT, str(HARNESS / "__init__.py")]
+
+
+def _environment(side: Side) -> dict[str, str]:
+    steady = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": MALLOC}
+    environment = {**steady, **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
+    if side.threads is not None:
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(side.threads))
+    return environment
+
+
+def nursery_for(side: Side) -> Nursery:
+    """For sides that differ from this one in nothing that Python or torch reads as it starts."""
+    return Nursery(_command(side), _environment(side))
+
+
 class WorkerError(Exception):
     """A worker could not do what was asked. `kind` is skip, input, memory, timeout, crash or error."""
 
@@ -58,33 +76,25 @@ class WorkerError(Exception):
 class Worker:
     """A fresh process for one side. `timeout` bounds its life from the first call on."""
 
-    def __init__(self, side: Side, timeout: float | None = None) -> None:
+    def __init__(self, side: Side, timeout: float | None = None, nursery: Nursery | None = None) -> None:
         self.side, self._timeout = side, timeout
         self._first_call: float | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
         self._pipe, theirs = Pipe()
-        steady = {"PYTHONHASHSEED": "0", "GLIBC_TUNABLES": MALLOC}
-        environment = {**steady, **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
-        if side.threads is not None:
-            environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(side.threads))
-        request = json.dumps(dataclasses.asdict(side), default=str)
+        request, pipe = json.dumps(dataclasses.asdict(side), default=str), theirs.fileno()
         with theirs:
-            self.group = ProcessGroup(
-                [
-                    *side.wrapper,
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _BOOT,
-                    str(HARNESS / "__init__.py"),
-                    str(theirs.fileno()),
-                    request,
-                ],
-                pass_fds=[theirs.fileno()],
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                env=environment,
-            )
+            if nursery:
+                self.group = ProcessGroup(
+                    lambda group: nursery.fork(group, request, pipe, self._log.fileno())
+                )
+            else:
+                self.group = ProcessGroup(
+                    [*_command(side), str(pipe), request],
+                    pass_fds=[pipe],
+                    stdout=self._log,
+                    stderr=subprocess.STDOUT,
+                    env=_environment(side),
+                )
 
     def call(self, method: str, /, **arguments: object) -> Any:
         """Run a method of `worker.session.Session`, or a `"module:function"` that takes the session."""

@@ -17,7 +17,8 @@ from stepbench.gate import verdict
 from stepbench.gate.policy import Acceptance, Limits, accepted_in_commits
 from stepbench.gate.record import ABSENT, Case, Gate, Revision
 from stepbench.measure import Plan, blank, measure, note_failure
-from stepbench.paired import Comparer, Comparison
+from stepbench.nursery import Nursery
+from stepbench.paired import Comparer, Comparison, shared_nursery
 from stepbench.project import Project
 from stepbench.record import Result
 from stepbench.side import Side, Worker, WorkerError
@@ -50,6 +51,7 @@ class Prepared:
     gate: Gate
     sides: dict[str, tuple[Side, Side]]
     entries: dict[str, Entry]
+    nursery: Nursery | None = None
 
 
 def _revision(repository: Repository, ref: str | None, commit: str, project: Project) -> Revision:
@@ -151,7 +153,8 @@ def prepare(request: Request) -> Iterator[Prepared]:
         _add_cases(prepared, base, head, configured)
         _refuse_nothing(gate)
         gate.remarks = [*_remarks(gate, before, configured), *malformed]
-        yield prepared
+        with shared_nursery(head.template) as prepared.nursery:
+            yield prepared
 
 
 def _source_lines(checkout: Path | None, results: Sequence[Mapping[str, int]]) -> dict[str, str]:
@@ -168,7 +171,7 @@ def _advance(prepared: Prepared, case: Case) -> None:
     """One more pair; and where base has dropped out, head still has to show that it runs."""
     comparison, plan, sides = case.comparison, prepared.request.plan, prepared.sides[case.name]
     if comparison.measurable:
-        Comparer(*sides, comparison, plan, precision=case.limits.threshold / 8).add_pair()
+        Comparer(*sides, comparison, plan, case.limits.threshold / 8, prepared.nursery).add_pair()
         for role, side in zip(_ROLES, sides, strict=True):
             sites = [getattr(pair, role).sync_sites for pair in comparison.pairs]
             case.sources[role] = _source_lines(side.project.checkout, sites)

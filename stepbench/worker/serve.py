@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from stepbench.errors import BadInput, Skip, StepError
+from stepbench.nursery import await_birth
 from stepbench.project import HARNESS, Project
 from stepbench.side import Side
 
@@ -39,17 +40,21 @@ def _side(request: str) -> Side:
     return dataclasses.replace(Side(project), **fields)
 
 
-def serve(descriptor: int, request: str) -> None:
+def serve(descriptor: int, request: str | None = None) -> None:
+    """Without a request this process is a nursery, and the workers are its forks."""
     faulthandler.enable()
-    os.set_inheritable(descriptor, False)
     del sys.argv[1:]  # users' modules may parse it
-    pipe = Connection(descriptor)
-
     gc.disable()  # collections that find nothing are a fifth of importing torch
     from stepbench.worker.session import Session
 
     gc.enable()
-    session = Session(_side(request))
+    if request is None:
+        gc.collect()  # once, rather than in every fork
+        descriptor, request = await_birth(descriptor)
+    os.set_inheritable(descriptor, False)
+    pipe, side = Connection(descriptor), _side(request)
+    os.environ.update(side.environment)
+    session = Session(side)
     while True:
         try:
             method, arguments = json.loads(pipe.recv_bytes())

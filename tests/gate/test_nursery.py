@@ -1,0 +1,83 @@
+"""Forked workers must be as fresh, and die as surely, as those that are started anew."""
+
+import dataclasses
+import os
+
+import psutil
+import pytest
+
+from stepbench.errors import BadInput
+from stepbench.paired import shared_nursery
+from stepbench.project import Project
+from stepbench.side import Side, Worker, WorkerError
+
+SUITE = """
+    import os, signal, subprocess, sys, torch, stepbench
+
+    @stepbench.benchmark()
+    def look(ctx):
+        seen, sys.mark = hasattr(sys, "mark"), True
+        child = subprocess.Popen(["sleep", "600"])
+        facts = [seen, os.getenv("SIDE"), torch.empty(1 << 22).data_ptr(), child.pid, os.system("exit 3")]
+        return stepbench.Step(lambda: facts)
+
+    @stepbench.benchmark()
+    def crash(ctx):
+        print("last words")
+        os.kill(os.getpid(), signal.SIGSEGV)
+"""
+
+
+@pytest.fixture(scope="module")
+def side(shared_workspace):
+    shared_workspace.write({"suites/toy.py": SUITE})
+    return Side(Project(shared_workspace.root), "toy/look", device="cpu", threads=1)
+
+
+@pytest.fixture(scope="module")
+def nursery(side):
+    with shared_nursery(side) as shared:
+        yield shared
+
+
+def look(side, nursery, **environment):
+    with Worker(dataclasses.replace(side, environment=environment), 60, nursery) as worker:
+        worker.call("set_up")
+        return worker.call("warm_up", steps=0)["outputs"][0]
+
+
+def lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_fork_inherits_nothing_from_the_one_before(side, nursery, workspace):
+    seen, named, addresses, children, codes = zip(
+        look(side, nursery, SIDE="base"), look(side, nursery), look(side, nursery), strict=True
+    )
+    assert not any(seen) and named == ("base", None, None)
+    assert len(set(addresses)) > 1
+    assert [*map(os.waitstatus_to_exitcode, codes)] == [3, 3, 3]
+    workspace.wait_for(lambda: not any(map(lives, children)))
+
+
+def test_a_forks_crash_has_its_cause_and_spares_the_next(side, nursery):
+    crashing = dataclasses.replace(side, name="toy/crash")
+    with Worker(crashing, 60, nursery) as worker, pytest.raises(WorkerError, match="SIGSEGV") as raised:
+        worker.call("set_up")
+    assert "last words" in raised.value.details
+    assert not look(side, nursery)[0]
+
+
+def test_a_dead_nursery_is_named(side):
+    with shared_nursery(side) as doomed:
+        doomed._group.close()
+        with pytest.raises(BadInput, match="has died"):
+            Worker(side, 60, doomed)
+
+
+def test_a_gpu_gets_new_processes(side):
+    with shared_nursery(dataclasses.replace(side, device="cuda")) as shared:
+        assert shared is None
