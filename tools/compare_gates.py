@@ -59,7 +59,9 @@ BENCHMARKS = {
     "benchmarks/lm.py": "import functools\n@functools.cache\ndef built():\n"
     "    import workload\n    return workload.build()\n"
     "def setup(): built()\ndef time_train(): built()()\n",
-    "test_lm.py": "import workload\ndef test_train(benchmark): benchmark(workload.build())\n",
+    # Warmed up, or pytest-benchmark sizes its rounds by the slow first step and leaves its time unused.
+    "test_lm.py": "import workload\ndef test_train(benchmark):\n"
+    "    step = workload.build()\n    step(), step()\n    benchmark(step)\n",
     ".gitignore": "__pycache__\n.benchmarks\n.pytest_cache\n.asv\n",
 }
 # Two of these run at once: bursts of arithmetic and memory traffic, each busy half of the time.
