@@ -82,12 +82,11 @@ def _cells(row: Row) -> dict[str, str]:
     result = row.trial.result
     ran = result if result.status == "ok" else Result(result.name)
     losses = row.trial.losses().get("loss") if result is ran else None
-    ends = (units.change(end / (result.median or 1)) for end in result.interval or ())
     return {
         "benchmark": result.name,
         "branch": row.branch,
         "median": _NOT_RUN if result.reason == _NOT_RUN else run_table.headline(result),
-        "95% interval": "/".join(ends) or units.NONE,
+        "95% interval": run_table.interval(result),
         "throughput": units.rate(result.throughput, result.unit),
         "vs first": units.times(row.against_first),
         "vs previous": units.times(row.against_previous),

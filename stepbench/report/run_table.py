@@ -40,10 +40,10 @@ def _mfu(result: Result) -> str:
     return f"{result.mfu:.1%}" if isinstance(result.mfu, float) else result.mfu or units.NONE
 
 
-def _interval(result: Result) -> str:
+def interval(result: Result) -> str:
     if not (result.interval and result.median):
         return units.NONE
-    return "/".join(f"{end / result.median - 1:+.1%}" for end in result.interval)
+    return "/".join(units.change(end / result.median) for end in result.interval)
 
 
 def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
@@ -52,7 +52,7 @@ def table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
     columns = {
         "benchmark": [r.name for r in results],
         "median": [headline(r) for r in results],
-        "95% interval": [_interval(r) for r in results],
+        "95% interval": [interval(r) for r in results],
         "throughput": [units.rate(r.throughput, r.unit) for r in results],
         "speed-up": [units.times(ratios.get(r.name)) for r in results],
     }

@@ -82,7 +82,7 @@ def show(sweep: Sequence[Series], pricing: Pricing, environment: dict[str, Any])
         terminal.table(header, rows)
         terminal.say("Two different variants side by side take as long as the slower.", "dim")
     for level, text in _remarks(sweep):
-        terminal.say(text, {"error": "red", "warning": "yellow", "faint": "dim"}[level])
+        terminal.say(text, run_table.STYLES.get(level, "dim"))
 
 
 def page(sweep: Sequence[Series], pricing: Pricing, environment: dict[str, Any]) -> str:
