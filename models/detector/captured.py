@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from models.detector import kernels
 from models.detector.config import CriterionConfig
 from models.detector.data.batch import Batch, Target
 from models.detector.denoising import DRAWS
 from models.detector.model import Detector
 from models.detector.targets import pad_targets
 from models.detector.training import Inputs, Speedups, Trainer, TrainingConfig
+from models.precompile import precompile
 
 
 class Shape(NamedTuple):
@@ -92,6 +94,10 @@ class CapturedTrainer(Trainer):
         # Compiling, choosing algorithms and making the optimiser's state cannot happen inside a capture.
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream), rehearsal(self):
+            if blanks and not self.graphs and self.speedups.fused_kernels and kernels.available(self._loss):
+                # Junk is as safe as a step that has diverged: no kernel's output is an unchecked index.
+                precompile(kernels.__name__, lambda: self._backward(blanks[wanted[0]]))
+                self.optimiser.zero_grad()
             for inputs in blanks.values():
                 self._backward(inputs)
                 self._update(keep, take)

@@ -18,6 +18,8 @@ from scipy.optimize import linear_sum_assignment
 from models.detector.backbone import Stem
 from models.detector.boxes import BINS
 from models.detector.criterion.terms import matching_cost
+from models.detector.data.render import render_fused, render_plain
+from models.detector.data.transforms import Colour, Plan
 from models.detector.decoder import PEAKS, summarise
 from models.detector.deformable import Memory, sample
 from models.detector.layers import ConvNorm, Linear, ResidualNorm, Tap
@@ -246,3 +248,27 @@ def test_assignments_are_scipys(levels):
         wanted = np.full(queries, -1)
         wanted[columns] = rows
         assert found[group, image].tolist() == wanted.tolist()
+
+
+@kernel
+@pytest.mark.parametrize("side", [20, 37] if INTERPRETED else [37, 512])
+def test_render(side):
+    height, width = (45, 61) if INTERPRETED else (1203, 1601)
+    blocks = torch.randint(200, (3, height // 9 + 1, width // 9 + 1)).repeat_interleave(9, 1)
+    image = blocks.repeat_interleave(9, 2)[:, :height, :width] + torch.randint(56, (3, height, width))
+    image = image.to(torch.uint8)
+    interleaved = image.permute(1, 2, 0).contiguous().permute(2, 0, 1)  # as from the fallback to Pillow
+    cases = [
+        (image, Plan(0, 0, width, height, False, Colour())),
+        (
+            interleaved,
+            Plan(-width, -17, 3 * width, 2 * height, True, Colour(1.1, 0.7, 1.4, -0.05, 1, (2, 0, 1))),
+        ),
+        (image[:, 3:, :-2], Plan(30, 9, 11, 13, True, Colour(0.9, 1, 0.6, 0.04, 1.4))),
+        (image, Plan(width + 5, 0, 20, 20, False, Colour(late_contrast=0.5))),
+    ]
+    images, plans = zip(*cases, strict=True)
+    found = render_fused([each.to(DEVICE) for each in images], plans, side).cpu()
+    gap = (found.int() - render_plain(images, plans, side)).abs()
+    assert gap.max() <= 1 and gap.float().mean() < 0.01
+    assert found[0].any() and not found[3].any()

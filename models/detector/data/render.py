@@ -2,15 +2,20 @@
 
 Zoom-out, crop, flip and resize together are linear and separable, so they are two matrix products an
 image, and the zoomed-out canvas is never made. Colours are changed afterwards, on far fewer pixels.
+That takes some twenty launches an image, so where Triton runs, `render_kernels` does the same instead.
 """
 
+import functools
 import math
+import os
+import shutil
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from models.detector import kernels
 from models.detector.data.transforms import Colour, Plan
 
 _THUMBNAIL = 64
@@ -18,6 +23,31 @@ _THUMBNAIL = 64
 
 def render(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor:
     """uint8 [3, height, width] images of any sizes to one uint8 [batch, 3, side, side]."""
+    fused = kernels.available(images[0]) and _triton_runs(images[0].device)
+    return (render_fused if fused else render_plain)(images, plans, side)
+
+
+@functools.cache
+def _triton_runs(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True  # in its interpreter
+    compiler = "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
+    return compiler and torch.cuda.get_device_capability(device) >= (7, 0)
+
+
+def render_fused(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor:
+    from models.detector.data import render_kernels
+
+    device, pairs = images[0].device, zip(images, plans, strict=True)
+    geometry = [
+        render_kernels.describe(image, (p.top, p.height, p.left, p.width, p.flip)) for image, p in pairs
+    ]
+    colours = _colour_table([plan.colour for plan in plans], device)
+    with torch.cuda.device_of(images[0]):
+        return render_kernels.render(_upload(geometry, device, torch.int64), colours, side, _THUMBNAIL)
+
+
+def render_plain(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor:
     device = images[0].device
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     pairs = list(zip(images, plans, strict=True))
@@ -44,11 +74,18 @@ def render(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor
     return (pixels.unflatten(2, (side, side)) * cover).round_().clamp_(0, 255).to(torch.uint8)
 
 
-def _upload(values: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+def _upload(
+    values: Sequence[Sequence[float]], device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """From pinned memory, so that the copy does not wait for the training step's kernels."""
-    return torch.tensor(values, dtype=torch.float32, pin_memory=device.type == "cuda").to(
-        device, non_blocking=True
-    )
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+def _colour_table(colours: Sequence[Colour], device: torch.device) -> Tensor:
+    rows = [
+        (c.brightness, c.early_contrast, c.saturation, c.hue, c.late_contrast, *c.channels) for c in colours
+    ]
+    return _upload(rows, device)
 
 
 def _filters(
@@ -80,10 +117,7 @@ def _filters(
 
 def _distort(pixels: Tensor, colours: Sequence[Colour]) -> Tensor:
     """`pixels` is [batch, 3, n] from 0 to 255, and ends with the thumbnail. It is overwritten."""
-    table = [
-        (c.brightness, c.early_contrast, c.saturation, c.hue, c.late_contrast, *c.channels) for c in colours
-    ]
-    columns = _upload(table, pixels.device)[:, :, None]
+    columns = _colour_table(colours, pixels.device)[:, :, None]
     brightness, early_contrast, saturation, hue, late_contrast = columns[:, :5].split(1, dim=1)
 
     def blend(pixels: Tensor, other: Tensor, factor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from models.micropllm.training import Mark, no_mark
 from models.micropllm.tuned import plain
 from models.micropllm.tuned.passes import Pass
 from models.micropllm.tuned.weights import Weights
+from models.precompile import precompile
 
 
 def kernels_lack(config: Config, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -64,6 +65,8 @@ class TunedMicroPLLM(MicroPLLM):
             raise RuntimeError(
                 "gradients must stay in flat_grad: clear them with zero_grad(set_to_none=False)"
             )
+        if self._cast_version < 0 and self.ops is not plain:
+            precompile(self.ops.__name__, lambda: self._dry_run(inputs, targets))
         # Views share their buffer's count of in-place changes, so loading a state dict is noticed too.
         if self._cast_version != self.weights.flat._version:
             self._cast_version = self.weights.flat._version
@@ -71,6 +74,15 @@ class TunedMicroPLLM(MicroPLLM):
                 self.ops.cast_weights(stack)
         work = Pass(self.config, self.weights, self.ops)
         return _Loss.apply(work, self.mark, inputs, targets, *self.parameters())
+
+    @torch.no_grad()
+    def _dry_run(self, inputs: Tensor, targets: Tensor) -> None:
+        """While no kernel is launched this leaves no trace: the embedding's gradient gains only zeros."""
+        for stack in self.weights.stacks:
+            self.ops.cast_weights(stack)
+        work = Pass(self.config, self.weights, self.ops)
+        with torch.autocast(inputs.device.type, enabled=False):
+            work.backward(work.forward(inputs, targets, no_mark))
 
 
 class _Loss(torch.autograd.Function):

@@ -1,0 +1,47 @@
+import threading
+
+import pytest
+import torch
+
+from models.precompile import precompile
+
+triton = pytest.importorskip("triton")
+
+
+def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    from models.detector.kernels.assignment import solve
+    from models.micropllm.tuned import kernels
+
+    class Launched(Exception):
+        pass
+
+    launchers = []
+
+    class NoDriver:
+        get_current_device = get_current_stream = lambda *_: -2
+        get_current_target = lambda _: GPUTarget("cuda", 90, 32)  # noqa: E731
+
+        def launcher_cls(self, source, metadata):
+            launchers.append(metadata.name)
+            raise Launched
+
+    def norm_backward():
+        x = torch.empty(4, 128, dtype=torch.bfloat16)
+        kernels.norm_backward(x, x, torch.empty(4), x.float())
+
+    def dry_run():
+        kernels.cross_entropy(torch.empty(4, 100), torch.zeros(4, dtype=torch.long))
+        backward = threading.Thread(target=norm_backward)
+        backward.start()
+        backward.join()
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", NoDriver())
+    precompile(kernels.__name__, dry_run)
+    assert sorted(launchers) == ["_cross_entropy", "_norm_backward"]
+    with pytest.raises(Launched):
+        precompile(kernels.__name__, lambda: solve(torch.ones(1, 1, 2, 2), torch.ones(1, dtype=torch.long)))
+    with pytest.raises(Launched):
+        norm_backward()
