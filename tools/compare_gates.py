@@ -23,7 +23,7 @@ from typing import Any
 
 from stepbench import scratch
 from stepbench.git import git
-from stepbench.paired import HUGE_PAGES
+from stepbench.heat import HUGE_PAGES
 from stepbench.processes import ProcessGroup
 from stepbench.report import terminal
 

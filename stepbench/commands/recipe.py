@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from stepbench import catalog, environment, equivalence, files, record
@@ -85,17 +86,21 @@ def _measure(args: argparse.Namespace, ledger: Ledger, deadline: float) -> None:
         base, head = (" + ".join(menu.ordered(side)) or "plain" for side in question)
         return f"{head} against {base}"
 
-    def after_pair(question: Question) -> None:
+    def before_heat(questions: Sequence[Question]) -> None:
+        progress.start(label(questions[0]) + f", and {len(questions) - 1} more" * (len(questions) > 1))
+
+    def after_heat(questions: Sequence[Question]) -> None:
         _save(args, ledger)
-        failure = next(filter(None, map(evidence.failure, question)), None)
-        if gain := evidence.gain(*question):
-            progress.say(f"{label(question)}: {recipe_views.gain(gain)}")
-        elif failure:
-            progress.say(f"{label(question)}: {failure.reason}")
+        for question in questions:
+            failure = next(filter(None, map(evidence.failure, question)), None)
+            if gain := evidence.gain(*question):
+                progress.say(f"{label(question)}: {recipe_views.gain(gain)}")
+            elif failure:
+                progress.say(f"{label(question)}: {failure.reason}")
 
     with terminal.Progress(1) as progress:
         cap, plan = _tuning.memory_cap(args), Plan(timeout=args.timeout)
-        running.run(menu, evidence, cap, plan, deadline, lambda q: progress.start(label(q)), after_pair)
+        running.run(menu, evidence, cap, plan, deadline, before_heat, after_heat)
 
 
 def main(args: argparse.Namespace) -> Exit:

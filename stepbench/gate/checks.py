@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stepbench import equivalence, sequential
+from stepbench.comparison import Trial
 from stepbench.gate.record import Case
 from stepbench.options import as_text
-from stepbench.paired import Trial
 from stepbench.report import units
 
 Interval = tuple[float, float]

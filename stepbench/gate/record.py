@@ -4,8 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from stepbench.comparison import Comparison
 from stepbench.gate.policy import ALPHA, Acceptance, Limits
-from stepbench.paired import Comparison
 
 ABSENT = "it is not declared"
 

@@ -12,13 +12,15 @@ from pathlib import Path
 from stepbench import catalog, environment, git, scratch, settings
 from stepbench.catalog import Catalog, Entry
 from stepbench.checkouts import Repository
+from stepbench.comparison import Comparison
 from stepbench.errors import BadInput
 from stepbench.gate import verdict
 from stepbench.gate.policy import Acceptance, Limits, accepted_in_commits
 from stepbench.gate.record import ABSENT, Case, Gate, Revision
+from stepbench.heat import Alone, Runner, shared_nursery
 from stepbench.measure import Plan, blank, measure, note_failure
 from stepbench.nursery import Nursery
-from stepbench.paired import Comparer, Comparison, shared_nursery
+from stepbench.paired import Comparer
 from stepbench.project import Project
 from stepbench.record import Result
 from stepbench.side import Side, Worker, WorkerError
@@ -52,6 +54,8 @@ class Prepared:
     sides: dict[str, tuple[Side, Side]]
     entries: dict[str, Entry]
     nursery: Nursery | None = None
+    alone: dict[tuple[str, str], Alone] = field(default_factory=dict)
+    """By benchmark and role, as the last heat left it."""
 
 
 def _revision(repository: Repository, ref: str | None, commit: str, project: Project) -> Revision:
@@ -167,12 +171,20 @@ def _source_lines(checkout: Path | None, results: Sequence[Mapping[str, int]]) -
     return {site: line.strip() for site, line in lines.items() if line}
 
 
+def _runner(prepared: Prepared, case: Case, role: str, side: Side) -> Runner:
+    result = dataclasses.replace(getattr(case.comparison, role))
+    alone = prepared.alone.get((case.name, role), "always")
+    return Runner(side, result, alone, profiled=role not in case.comparison.operator_seconds)
+
+
 def _advance(prepared: Prepared, case: Case) -> None:
     """One more pair; and where base has dropped out, head still has to show that it runs."""
     comparison, plan, sides = case.comparison, prepared.request.plan, prepared.sides[case.name]
     if comparison.measurable:
-        Comparer(*sides, comparison, plan, case.limits.threshold / 8, prepared.nursery).add_pair()
-        for role, side in zip(_ROLES, sides, strict=True):
+        runners = [_runner(prepared, case, role, side) for role, side in zip(_ROLES, sides, strict=True)]
+        Comparer(plan, case.limits.threshold / 8, prepared.nursery).add_pair(comparison, *runners)
+        for role, side, runner in zip(_ROLES, sides, runners, strict=True):
+            prepared.alone[case.name, role] = runner.alone
             sites = [getattr(pair, role).sync_sites for pair in comparison.pairs]
             case.sources[role] = _source_lines(side.project.checkout, sites)
     if comparison.base.status != "ok" and comparison.head.status == "ok" and not comparison.pairs:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from stepbench import equivalence
-from stepbench.paired import Comparison, Trial
+from stepbench.comparison import Comparison, Trial
 from stepbench.recipe.menu import PLAIN, Combination
 from stepbench.record import Result
 from stepbench.sweep import memory_needed
@@ -93,7 +93,8 @@ class Evidence:
 
     def compile_seconds(self, base: Combination, head: Combination) -> float:
         """Head's extra time before its steps are at speed. Only a first worker had empty caches."""
-        before, after = self.results(base), self.results(head)[0]
+        firsts = self.results(head)[0], self.comparisons[base, head].head
+        before, after = self.results(base), max(firsts, key=lambda r: (r.setup_seconds or 0) + _warming(r))
         # Set-up is mostly imports, whose time varies by seconds, so only what exceeds base's slowest counts.
         set_up = (after.setup_seconds or 0) - max(result.setup_seconds or 0 for result in before)
         return max(set_up, 0) + max(_warming(after) - _warming(before[0]), 0)

@@ -155,7 +155,7 @@ def findings(search: Search) -> Findings:
         name=search.menu.entry.name,
         device=search.menu.device_name,
         size=str(search.menu.plain.size),
-        complete=search.next_question() is None,
+        complete=not search.next_questions(),
         fits=search.fits(search.best),
         options=options,
         command=_command(search.menu, best.how_to_enable),

@@ -1,34 +1,23 @@
-"""Measures what the search asks for, a pair at a time, until it is content or the time is up."""
+"""Measures what the search asks for, a heat at a time, until it is content or the time is up."""
 
 import dataclasses
-import hashlib
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from stepbench import scratch
+from stepbench.comparison import Comparison
 from stepbench.errors import BadInput
-from stepbench.measure import Plan, blank
-from stepbench.paired import Comparer, Comparison
+from stepbench.heat import shared_nursery
+from stepbench.measure import Plan
+from stepbench.paired import Comparer, Match
 from stepbench.recipe.evidence import Evidence, Question
-from stepbench.recipe.menu import PLAIN, Combination, Menu
+from stepbench.recipe.lineup import Lineup
+from stepbench.recipe.menu import PLAIN, Menu
 from stepbench.recipe.search import Search
-from stepbench.side import Side
 
 _PRECISION = 0.0025
-
-
-def _side(menu: Menu, combination: Combination, caches: Path) -> Side:
-    """With compile caches of its own, or its compile time would depend on what ran before it."""
-    folder = caches / hashlib.sha256(repr(sorted(combination)).encode()).hexdigest()[:12]
-    private = {
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
-        "TRITON_CACHE_DIR": str(folder / "triton"),
-    }
-    environment = {**menu.plain.environment, **private}
-    return dataclasses.replace(menu.plain, options=menu.options(combination), environment=environment)
 
 
 @contextmanager
@@ -48,24 +37,47 @@ def _until(deadline: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
+def _heat(comparer: Comparer, lineup: Lineup, search: Search, questions: Sequence[Question]) -> None:
+    runners = lineup.runners(questions, [*search.alone.values(), (PLAIN, search.best)])
+    matches: list[Match] = []
+    for question in questions:
+        base, head = (runners[side] for side in question)
+        empty = Comparison(dataclasses.replace(base.result), dataclasses.replace(head.result))
+        matches.append((lineup.evidence.comparisons.setdefault(question, empty), base, head))
+    before = [len(comparison.pairs) for comparison, _, _ in matches]
+    if len(matches) == 1:
+        comparer.add_pair(*matches[0])
+    else:
+        comparer.add_pairs(matches)
+    lineup.apart |= {q for q, m, n in zip(questions, matches, before, strict=True) if len(m[0].pairs) == n}
+    lineup.alone |= {side: runner.alone for side, runner in runners.items()}
+
+
 def run(
     menu: Menu,
     evidence: Evidence,
     cap: int | None,
     plan: Plan,
     deadline: float,
-    before_pair: Callable[[Question], None],
-    after_pair: Callable[[Question], None],
+    before_heat: Callable[[Sequence[Question]], None],
+    after_heat: Callable[[Sequence[Question]], None],
 ) -> None:
     """`deadline` is on the clock of `time.monotonic`."""
-    with scratch.folder() as caches:
-        while (question := Search(menu, evidence, cap).next_question()) and time.monotonic() < deadline:
-            base, head = (_side(menu, combination, caches) for combination in question)
-            empty = Comparison(blank(base, menu.entry), blank(head, menu.entry))
-            comparison = evidence.comparisons.setdefault(question, empty)
-            before_pair(question)
+    # On a CPU the memory is the resident size, which a fork would understate.
+    forking = nullcontext() if menu.plain.device == "cpu" else shared_nursery(menu.plain)
+    with scratch.folder() as caches, forking as nursery:
+        comparer, lineup, places = Comparer(plan, _PRECISION, nursery), Lineup(menu, evidence, caches), 2.0
+        while (start := time.monotonic()) < deadline:
+            search = Search(menu, evidence, cap)
+            if not (questions := search.next_questions()):
+                return
+            chosen = lineup.choose(questions, places)
+            before_heat(chosen)
             with _until(deadline):
-                Comparer(base, head, comparison, plan, _PRECISION).add_pair()
+                _heat(comparer, lineup, search, chosen)
             if failure := evidence.failure(PLAIN):
                 raise BadInput(f"{menu.entry.name} fails with every switch off: {failure.reason}")
-            after_pair(question)
+            after_heat(chosen)
+            # A heat that is cut short is lost, so the next takes only the sides that it has time for.
+            sides, now = len({side for question in chosen for side in question}), time.monotonic()
+            places = sides * (deadline - now) / (now - start) / 1.5

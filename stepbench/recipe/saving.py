@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stepbench import record
+from stepbench.comparison import Comparison
 from stepbench.errors import BadInput
-from stepbench.paired import Comparison
 from stepbench.recipe.evidence import Evidence
 from stepbench.recipe.findings import Findings
 from stepbench.recipe.menu import Menu

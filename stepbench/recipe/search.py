@@ -35,26 +35,27 @@ class Search:
             self.alone[item.name] = question = frozenset(item.needs), self.menu.add(PLAIN, item.name)
             if self._unmeasured(question):
                 self._missing.append(question)
+        unmeasured_alone = list(self._missing)
         try:
             self._build()
             self._leave_each_out()
             self._ask(PLAIN, self.best)
         except _Unmeasured:
-            return
+            self._missing = unmeasured_alone or self._missing
 
     def fits(self, combination: Combination) -> bool:
         return self.cap is None or (self.evidence.memory(combination) or 0) <= self.cap
 
-    def next_question(self) -> Question | None:
-        """One pair for every question first, so that a short budget still ends with a recipe."""
+    def next_questions(self) -> list[Question]:
+        """Most urgent first. All get one pair before any gets more, so a short budget gives a recipe."""
         if self._missing:
-            return self._missing[0]
+            return list(dict.fromkeys(self._missing))
         checks = [self.tried[name] for name in self.menu.ordered(self.best)]
         questions = [(PLAIN, self.best), *checks, *self.alone.values(), *self._close_calls]
         gains = {question: self.evidence.gain(*question) for question in questions}
         pairs = {question: gain.pairs for question, gain in gains.items() if gain and not gain.settled}
         # Each in turn until it has an interval, and then the undecided ones evenly.
-        return min(pairs, key=lambda question: max(pairs[question], FEWEST_PAIRS - 1), default=None)
+        return sorted(pairs, key=lambda question: max(pairs[question], FEWEST_PAIRS - 1))
 
     def _unmeasured(self, question: Question) -> bool:
         failed = any(map(self.evidence.failure, question))
@@ -114,6 +115,9 @@ class Search:
     def _leave_each_out(self) -> None:
         for name in reversed(self.menu.ordered(self.best)):
             without = self.menu.remove(self.best, name)
+            if self._unmeasured((without, self.best)):  # the others are likely to be asked too
+                others = ((self.menu.remove(self.best, n), self.best) for n in self.menu.ordered(self.best))
+                self._missing += [(without, self.best), *filter(self._unmeasured, others)]
             needed = self._better(without, self.best) or not self.evidence.sound(without)
             self.tried[name] = without, self.best
             if not needed:

@@ -1,11 +1,14 @@
 """Notices compilation inside timed steps, and compiled code that gave up and runs eagerly."""
 
+import gc
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from stepbench.errors import StepError
 
@@ -16,6 +19,23 @@ def _counter(group: str, name: str) -> int:
     # Importing dynamo takes seconds, and a step that has not imported it has not compiled.
     utils = sys.modules.get("torch._dynamo.utils")
     return utils.counters[group][name] if utils else 0
+
+
+def has_compiled() -> bool:
+    return _counter("stats", "unique_graphs") > 0
+
+
+def tunes_kernels() -> bool:
+    """Whether this process has chosen kernels by timing them, in a way that the next one would repeat.
+
+    What torch.compile chooses is cached on disk.
+    """
+    if torch.backends.cudnn.benchmark or (torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()):
+        return True
+    tuner = getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)
+    return tuner is not None and any(
+        issubclass(type(found), tuner) and found.cache for found in gc.get_objects()
+    )
 
 
 def _guard_failures() -> list[str]:

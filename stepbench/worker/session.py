@@ -22,8 +22,7 @@ from stepbench import options
 from stepbench.declaration import Benchmark, Context, Quantity, Step
 from stepbench.errors import BadInput, Skip, StepError
 from stepbench.side import Side
-from stepbench.worker import outputs, suites, syncs, trace, workload
-from stepbench.worker.compiling import CompileWatch
+from stepbench.worker import compiling, outputs, suites, syncs, trace, workload
 from stepbench.worker.imports import Checkout
 from stepbench.worker.timer import QueueClock, slowed, time_call
 
@@ -39,7 +38,7 @@ class Session:
         self.started_in = Path.cwd()
         self.checkout = Checkout(side.project)
         self.checkout.enter()
-        self.compiles = CompileWatch()
+        self.compiles = compiling.CompileWatch()
         self.steps_done = 0
         self._step: Step | None = None
 
@@ -127,6 +126,12 @@ class Session:
             "warmup_seconds": seconds[1:],
             "outputs": returned[:_OUTPUT_STEPS],
         }
+
+    def has_compiled(self) -> bool:
+        return compiling.has_compiled()
+
+    def tunes_kernels(self) -> bool:
+        return compiling.tunes_kernels()
 
     def count_syncs(self) -> dict[str, int]:
         """One step's host syncs by source line."""

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from stepbench.errors import BadInput
-from stepbench.paired import shared_nursery
+from stepbench.heat import shared_nursery
 from stepbench.project import Project
 from stepbench.side import Side, Worker, WorkerError
 
@@ -78,6 +78,10 @@ def test_a_dead_nursery_is_named(side):
             Worker(side, 60, doomed)
 
 
-def test_a_gpu_gets_new_processes(side):
-    with shared_nursery(dataclasses.replace(side, device="cuda")) as shared:
-        assert shared is None
+@pytest.mark.gpu
+def test_forks_can_use_the_gpu(side):
+    on_card = dataclasses.replace(side, device="cuda")
+    with shared_nursery(on_card) as shared:
+        for _ in range(2):
+            with Worker(on_card, 60, shared) as worker:
+                assert worker.call("set_up")["device"]["type"] == "cuda"

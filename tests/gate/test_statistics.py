@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from stepbench import sequential
+from stepbench.comparison import Pair, Trial
 from stepbench.gate.checks import decide
-from stepbench.paired import Pair, Trial
 
 STEPS, RUNS, MOST_PAIRS = 48, 400, 25
 MACHINES = {

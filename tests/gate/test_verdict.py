@@ -5,11 +5,11 @@ import json
 import pytest
 
 from stepbench import cli, settings
+from stepbench.comparison import Comparison, Pair, Trial
 from stepbench.errors import BadInput
 from stepbench.gate import calibration, verdict
 from stepbench.gate.policy import Limits, parse_acceptance
 from stepbench.gate.record import ABSENT, Case, Gate, Revision
-from stepbench.paired import Comparison, Pair, Trial
 from stepbench.record import Result
 from stepbench.report import gate_views
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from stepbench.catalog import Entry
-from stepbench.paired import Comparison, Pair, Trial
+from stepbench.comparison import Comparison, Pair, Trial
 from stepbench.project import Project
 from stepbench.recipe.evidence import Evidence
 from stepbench.recipe.findings import findings
@@ -42,8 +42,9 @@ def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, se
         return Trial([seconds(on) * math.exp(generator.gauss(0, noise))], outputs=[loss(on) if loss else 2.0])
 
     for _ in range(most):
-        if not (question := Search(menu, evidence, cap).next_question()):
+        if not (questions := Search(menu, evidence, cap).next_questions()):
             break
+        question = questions[0]
         comparison = evidence.comparisons.setdefault(question, Comparison(*map(result, question)))
         if comparison.measurable:
             comparison.pairs.append(pair := Pair(*map(trial, question), block=1))

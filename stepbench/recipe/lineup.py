@@ -1,0 +1,82 @@
+"""Which questions share a heat, and with which compile caches each combination starts."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from stepbench.environment import cores
+from stepbench.heat import Alone, Runner
+from stepbench.measure import blank
+from stepbench.recipe.evidence import Evidence, Question
+from stepbench.recipe.menu import PLAIN, Combination, Menu
+
+_FEWEST_PLACES, _MOST_PLACES = 4, 12
+_USABLE, _UNKNOWN, _CONTEXT_BYTES = 0.9, 1.25, 1 << 30
+
+
+@dataclass
+class Lineup:
+    menu: Menu
+    evidence: Evidence
+    scratch: Path
+    apart: set[Question] = field(default_factory=set)
+    """Questions that got no pair in a crowd."""
+    alone: dict[Combination, Alone] = field(default_factory=dict)
+    _caches: dict[Combination, int] = field(default_factory=dict)
+    _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def _fit(self, sides: Collection[Combination]) -> bool:
+        room = self.menu.facts["device"].get("bytes") or psutil.virtual_memory().available
+        guess = _UNKNOWN * (self.evidence.memory(PLAIN) or room)
+        return sum((self.evidence.memory(s) or guess) + _CONTEXT_BYTES for s in sides) <= _USABLE * room
+
+    def _needs_a_pair(self, question: Question) -> bool:
+        comparison = self.evidence.comparisons.get(question)
+        return question in self.apart or (comparison is not None and comparison.alternation == "processes")
+
+    def choose(self, questions: Sequence[Question], places: float) -> list[Question]:
+        """The first, and as many more as `places` sides and the memory allow."""
+        places = min(places, max(len(cores()), _FEWEST_PLACES), _MOST_PLACES)
+        chosen = [questions[0]]
+        for question in [] if self._needs_a_pair(questions[0]) else questions[1:]:
+            sides = {side for each in (*chosen, question) for side in each}
+            if not self._needs_a_pair(question) and len(sides) <= places and self._fit(sides):
+                chosen.append(question)
+        return chosen
+
+    def _start_with(self, combination: Combination, caches: int | None) -> None:
+        self._caches[combination] = next(self._numbers) if caches is None else caches
+        if self.alone.get(combination) != "always":
+            self.alone[combination] = "first steps"
+
+    def runners(
+        self, questions: Sequence[Question], priced: Collection[Question]
+    ) -> dict[Combination, Runner]:
+        """A `priced` question reports its compile time, so its first head starts with empty caches.
+
+        Any other new side shares those of its opponent. That saves compiling, and gives both the same
+        choice of kernels, whose luck no number of pairs would average out.
+        """
+        for question in sorted(questions, key=lambda question: question not in priced):
+            base, head = question
+            cold = question in priced and self.evidence.gain(base, head) is None
+            if cold:
+                self._start_with(head, None)
+            for side, other in ((base, head), (head, base)):
+                if side not in self._caches:
+                    self._start_with(side, None if cold else self._caches.get(other))
+        return {side: self._runner(side) for side in dict.fromkeys(itertools.chain(*questions))}
+
+    def _runner(self, combination: Combination) -> Runner:
+        folder, plain = self.scratch / f"{self._caches[combination]:06}", self.menu.plain
+        caches = {
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+            "TRITON_CACHE_DIR": str(folder / "triton"),
+        }
+        options, environment = self.menu.options(combination), {**plain.environment, **caches}
+        side = dataclasses.replace(plain, options=options, environment=environment)
+        return Runner(side, blank(side, self.menu.entry), self.alone[combination])

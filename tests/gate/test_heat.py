@@ -1,0 +1,123 @@
+"""Several sides in one heat, and who may prepare beside whom."""
+
+import dataclasses
+import itertools
+import json
+
+import pytest
+
+from stepbench.comparison import Comparison
+from stepbench.heat import Heat, Runner, shared_nursery
+from stepbench.measure import Plan
+from stepbench.paired import Comparer
+from stepbench.project import Project
+from stepbench.record import Result
+from stepbench.side import Side
+
+SUITE = """
+    import itertools, json, os, time, torch, stepbench
+    from dataclasses import dataclass
+
+    @dataclass
+    class Options:
+        name: str = ""
+        pause: float = 0.02
+
+    @stepbench.benchmark(options=Options, warmup=0)
+    def train(ctx):
+        name, steps = ctx.options.name, itertools.count()
+
+        def spend(phase, seconds):
+            start = time.time()
+            time.sleep(seconds)
+            with open(os.environ["LOG"], "a") as log:
+                log.write(json.dumps([name, phase, start, time.time()]) + "\\n")
+
+        def run():
+            step = next(steps)
+            spend("timed" if step > 1 else "warm-up", ctx.options.pause)
+            assert name != "late" or step < 4
+
+        assert name != "broken"
+        torch.backends.cudnn.benchmark = name == "tuner"
+        if name == "compiler":
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        spend("set-up", 0.5)
+        return stepbench.Step(run)
+"""
+
+
+@pytest.fixture(scope="module")
+def side(shared_workspace):
+    shared_workspace.write({"suites/toy.py": SUITE})
+    return Side(Project(shared_workspace.root), "toy/train", device="cpu", threads=1)
+
+
+@pytest.fixture(scope="module")
+def nursery(side):
+    with shared_nursery(side) as shared:
+        yield shared
+
+
+@pytest.fixture
+def runner(side, tmp_path):
+    def make(name, pause=0.02, alone="always"):
+        options, environment = {"name": name, "pause": str(pause)}, {"LOG": str(tmp_path / "log")}
+        return Runner(
+            dataclasses.replace(side, options=options, environment=environment), Result(name), alone
+        )
+
+    return make
+
+
+def spans(tmp_path):
+    return [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def compare(nursery, *pairs):
+    matches = [(Comparison(Result("base"), Result("head")), base, head) for base, head in pairs]
+    Comparer(Plan(), 0.01, nursery).add_pairs(matches)
+    return [comparison for comparison, _, _ in matches]
+
+
+def test_a_crowd_shares_its_base_and_goes_on_without_a_side_that_fails(runner, nursery, tmp_path):
+    base = runner("base")
+    slow, broken, same = compare(
+        nursery, *((base, h) for h in (runner("slow", 0.08), *map(runner, ("broken", "same"))))
+    )
+    assert slow.ratio() > 2 > same.ratio() and slow.pairs[0].base == same.pairs[0].base
+    assert slow.head.seconds == slow.pairs[0].head.seconds and same.base.seconds == same.pairs[0].base.seconds
+    assert (broken.pairs, broken.head.status) == ([], "ok")  # only a pair of its own can convict it
+    turns = [name for name, phase, _, _ in spans(tmp_path) if phase == "timed"]
+    blocks = [turns[start : start + 6] for start in range(0, len(turns), 6)]
+    assert len(blocks) >= 3 and all(block == block[::-1] and len(set(block)) == 3 for block in blocks)
+
+
+def test_a_failure_during_timing_leaves_no_pair(runner, nursery):
+    base = runner("base")
+    assert [found.pairs for found in compare(nursery, (base, runner("late")), (base, runner("same")))] == [
+        [],
+        [],
+    ]
+
+
+def test_quick_sides_are_not_timed_in_a_slow_ones_short_turns(runner, nursery):
+    base = runner("base", 0)
+    slow, quick = compare(nursery, (base, runner("slow", 0.05)), (base, runner("quick", 0)))
+    assert (len(slow.pairs), len(quick.pairs)) == (1, 0)
+
+
+def test_on_a_gpu_whoever_may_tune_kernels_has_the_card_to_itself(runner, nursery, tmp_path, monkeypatch):
+    monkeypatch.setattr(Heat, "_prepare_on_a_cpu", Heat._prepare_on_a_gpu)
+    given = {"known": "never", "new": "first steps", "tuner": "always", "compiler": "first steps"}
+    runners = {name: runner(name, 0.2, alone) for name, alone in given.items()}
+    with Heat(list(runners.values()), Plan(), nursery) as heat:
+        heat.prepare()
+        assert [each.result.name for each in heat.runners] == ["known", "new", "tuner"]
+    assert [each.alone for each in runners.values()] == ["never", "never", "always", "always"]
+    overlapping = {
+        (name, phase)
+        for (name, phase, start, end), other in itertools.permutations(spans(tmp_path), 2)
+        if start < other[3] and other[2] < end
+    }
+    assert overlapping - {("compiler", "set-up")} == {("known", "set-up"), ("new", "set-up")}

@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import pytest
+
+from stepbench.catalog import Entry
+from stepbench.comparison import Comparison, Pair, Trial
+from stepbench.project import Project
+from stepbench.recipe import lineup as lineups
+from stepbench.recipe.evidence import Evidence
+from stepbench.recipe.menu import PLAIN, Item, Menu
+from stepbench.record import Result
+from stepbench.side import Side
+
+A, B, C, D = (frozenset(name) for name in "abcd")
+ALONE = [(PLAIN, head) for head in (A, B, C, D)]
+
+
+@pytest.fixture
+def lineup(monkeypatch):
+    monkeypatch.setattr(lineups, "cores", lambda: range(16))
+    items = {name: Item(name, {name: "true"}) for name in "abcd"}
+    menu = Menu(Entry("toy/train"), Side(Project(Path())), items, {"device": {"bytes": 80 << 30}})
+    return lineups.Lineup(menu, Evidence(1e-3), Path("scratch"))
+
+
+def measured(lineup, question, gibibytes):
+    results = (Result("toy/train", memory={"reserved": gibibytes << 30}) for _ in question)
+    lineup.evidence.comparisons[question] = Comparison(*results, [Pair(Trial([1.0]), Trial([1.0]), 1)])
+
+
+def test_a_heat_takes_the_sides_that_fit(lineup):
+    assert lineup.choose(ALONE, 12) == ALONE[:1]  # no side's memory is known yet
+    measured(lineup, ALONE[0], 14)
+    assert lineup.choose(ALONE, 12) == ALONE[:3]
+    assert lineup.choose(ALONE, 3) == ALONE[:2]
+    assert lineup.choose(ALONE, 0) == ALONE[:1]
+
+
+def test_a_question_that_failed_in_a_crowd_gets_a_pair_of_its_own(lineup):
+    measured(lineup, ALONE[0], 1)
+    lineup.apart.add(ALONE[1])
+    assert lineup.choose(ALONE, 12) == [ALONE[0], *ALONE[2:]]
+    assert lineup.choose(ALONE[1:], 12) == [ALONE[1]]
+
+
+def test_a_reported_compile_starts_from_empty_caches_and_any_other_from_its_opponents(lineup):
+    def caches(questions, priced):
+        runners = lineup.runners(questions, priced)
+        return {side: runner.side.environment["TRITON_CACHE_DIR"] for side, runner in runners.items()}
+
+    first = caches(ALONE, ALONE)
+    assert len(set(first.values())) == 5
+    measured(lineup, ALONE[0], 1)
+    assert caches(ALONE[:1], ALONE)[A] == first[A]
+    assert caches([(A, A | B)], ALONE)[A | B] == first[A]
+    lineup.alone[A | B] = "never"
+    assert caches([(PLAIN, A | B)], [(PLAIN, A | B)])[A | B] not in first.values()
+    assert lineup.alone[A | B] == "first steps"
