@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="stop after this long; the same command resumes (default: %(default)s)",
     )
+    add("--alone-first", action="store_true", help="give each switch its own interval before combining any")
     add("--fresh", action="store_true", help="start over instead of resuming")
     add("--tolerance", type=_flags.at_least(0, float), metavar="X", help="for outputs, relative")
     _tuning.add_max_memory(parser, "recommend only what fits in this")
@@ -100,7 +101,7 @@ def _measure(args: argparse.Namespace, ledger: Ledger, deadline: float) -> None:
 
     with terminal.Progress(1) as progress:
         cap, plan = _tuning.memory_cap(args), Plan(timeout=args.timeout)
-        running.run(menu, evidence, cap, plan, deadline, before_heat, after_heat)
+        running.run(menu, evidence, cap, plan, deadline, before_heat, after_heat, args.alone_first)
 
 
 def main(args: argparse.Namespace) -> Exit:

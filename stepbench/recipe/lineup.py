@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +24,8 @@ class Lineup:
     menu: Menu
     evidence: Evidence
     scratch: Path
-    apart: set[Question] = field(default_factory=set)
-    """Questions that got no pair in a crowd."""
+    missed: Counter[Question] = field(default_factory=Counter)
+    """How often each got no pair in a crowd."""
     alone: dict[Combination, Alone] = field(default_factory=dict)
     _caches: dict[Combination, int] = field(default_factory=dict)
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
@@ -35,8 +36,10 @@ class Lineup:
         return sum((self.evidence.memory(s) or guess) + _CONTEXT_BYTES for s in sides) <= _USABLE * room
 
     def _needs_a_pair(self, question: Question) -> bool:
-        comparison = self.evidence.comparisons.get(question)
-        return question in self.apart or (comparison is not None and comparison.alternation == "processes")
+        """A first miss may come from a side whose memory was not known, which a pair then tells."""
+        if (comparison := self.evidence.comparisons.get(question)) is None:
+            return False
+        return self.missed[question] > bool(comparison.pairs) or comparison.alternation == "processes"
 
     def choose(self, questions: Sequence[Question], places: float) -> list[Question]:
         """The first, and as many more as `places` sides and the memory allow."""

@@ -49,7 +49,9 @@ def _heat(comparer: Comparer, lineup: Lineup, search: Search, questions: Sequenc
         comparer.add_pair(*matches[0])
     else:
         comparer.add_pairs(matches)
-    lineup.apart |= {q for q, m, n in zip(questions, matches, before, strict=True) if len(m[0].pairs) == n}
+    lineup.missed.update(
+        q for q, m, n in zip(questions, matches, before, strict=True) if len(m[0].pairs) == n
+    )
     lineup.alone |= {side: runner.alone for side, runner in runners.items()}
 
 
@@ -61,6 +63,7 @@ def run(
     deadline: float,
     before_heat: Callable[[Sequence[Question]], None],
     after_heat: Callable[[Sequence[Question]], None],
+    alone_first: bool,
 ) -> None:
     """`deadline` is on the clock of `time.monotonic`."""
     # On a CPU the memory is the resident size, which a fork would understate.
@@ -69,7 +72,7 @@ def run(
         comparer, lineup, places = Comparer(plan, _PRECISION, nursery), Lineup(menu, evidence, caches), 2.0
         while (start := time.monotonic()) < deadline:
             search = Search(menu, evidence, cap)
-            if not (questions := search.next_questions()):
+            if not (questions := search.next_questions(alone_first)):
                 return
             chosen = lineup.choose(questions, places)
             before_heat(chosen)

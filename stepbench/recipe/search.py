@@ -46,8 +46,15 @@ class Search:
     def fits(self, combination: Combination) -> bool:
         return self.cap is None or (self.evidence.memory(combination) or 0) <= self.cap
 
-    def next_questions(self) -> list[Question]:
-        """Most urgent first. All get one pair before any gets more, so a short budget gives a recipe."""
+    def next_questions(self, alone_first: bool = False) -> list[Question]:
+        """Most urgent first. All get one pair before any gets more, so a short budget gives a recipe.
+
+        With `alone_first` it gives each switch's own interval instead.
+        """
+        if alone_first and not any(map(self._unmeasured, self.alone.values())):
+            gains = {question: self.evidence.gain(*question) for question in self.alone.values()}
+            if lacking := [q for q, gain in gains.items() if gain and not (gain.interval or gain.settled)]:
+                return lacking
         if self._missing:
             return list(dict.fromkeys(self._missing))
         checks = [self.tried[name] for name in self.menu.ordered(self.best)]

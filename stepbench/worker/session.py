@@ -164,13 +164,19 @@ class Session:
         if hasattr(os, "sched_setaffinity") and core in (allowed := os.sched_getaffinity(0)):
             os.sched_setaffinity(0, {core})
             os.sched_setaffinity(0, allowed)
-        samples = []
+        samples, retries = [], self._allocation_retries()
         with self.compiles.forbidding():
             for _ in range(steps):
                 clock = QueueClock()
                 seconds = self._timed_step()
                 samples.append((seconds, clock.within(seconds)))
+        if self._allocation_retries() > retries:
+            raise MemoryError("beside the other workers, the step had to empty its cache to go on")
         return samples
+
+    def _allocation_retries(self) -> int:
+        stats = torch.cuda.memory_stats(self.device) if self.device.type == "cuda" else {}
+        return stats.get("num_alloc_retries", 0)
 
     def summarize(self) -> dict[str, Any]:
         """What is known once the timed steps are done."""

@@ -38,8 +38,13 @@ def test_a_heat_takes_the_sides_that_fit(lineup):
 
 def test_a_question_that_failed_in_a_crowd_gets_a_pair_of_its_own(lineup):
     measured(lineup, ALONE[0], 1)
-    lineup.apart.add(ALONE[1])
+    lineup.evidence.comparisons[ALONE[1]] = Comparison(Result("base"), Result("head"))
+    lineup.missed[ALONE[1]] = 1
     assert lineup.choose(ALONE, 12) == [ALONE[0], *ALONE[2:]]
+    assert lineup.choose(ALONE[1:], 12) == [ALONE[1]]
+    measured(lineup, ALONE[1], 1)
+    assert lineup.choose(ALONE, 12) == ALONE
+    lineup.missed[ALONE[1]] = 2
     assert lineup.choose(ALONE[1:], 12) == [ALONE[1]]
 
 

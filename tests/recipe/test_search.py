@@ -26,7 +26,7 @@ def product(factors):
 
 
 def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, seed=0, most=1000, **more):
-    """`more` may hold `start_up`, `items_a_step` and `fails`. All of them are functions of what is on."""
+    """`more` may hold `start_up`, `items_a_step` and `fails`, functions of what is on, and `alone_first`."""
     menu = Menu(Entry("toy/train"), Side(Project(Path())), {each.name: each for each in items})
     evidence, generator = Evidence(1e-3), random.Random(seed)
 
@@ -42,7 +42,7 @@ def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, se
         return Trial([seconds(on) * math.exp(generator.gauss(0, noise))], outputs=[loss(on) if loss else 2.0])
 
     for _ in range(most):
-        if not (questions := Search(menu, evidence, cap).next_questions()):
+        if not (questions := Search(menu, evidence, cap).next_questions(more.get("alone_first", False))):
             break
         question = questions[0]
         comparison = evidence.comparisons.setdefault(question, Comparison(*map(result, question)))
@@ -169,3 +169,11 @@ def test_noise_seldom_gets_an_idle_switch_recommended():
     chosen = [enabled(explore(items, product({"real": 0.7}), noise=0.02, seed=s)[0]) for s in range(15)]
     assert all("real" in names for names in chosen)
     assert sum(len(names) - 1 for names in chosen) <= 0.05 * 4 * 15
+
+
+def test_alone_first_gives_the_intervals_sooner_and_the_same_recipe():
+    items, seconds = [item("a"), item("b"), item("c")], product({"a": 0.5, "b": 0.8, "c": 1.1})
+    for alone_first in (False, True):
+        _, rows = explore(items, seconds, most=12, alone_first=alone_first)
+        assert all(row.measured_gain.interval for row in rows.values()) == alone_first
+        assert enabled(explore(items, seconds, alone_first=alone_first)[0]) == {"a", "b"}
