@@ -3,7 +3,8 @@
 Usage: python tools/compare_gates.py LOG.jsonl [--no-ops 60] [--slowdowns 30] [--tools stepbench asv pytest]
 
 It builds a repository with three commits of MicroPLLM: a base, a no-op and one that is 5% slower. Every
-other trial runs beside a competing load. The peers get the median time that stepbench took, and the same
+other trial runs beside a competing load. With `--device cuda` the model is at full size, the slowdown is 2%
+and the threshold 1%, and there is no load. The peers get the median time that stepbench took, and the same
 threads and allocator settings. Each trial is appended to the log, and a rerun goes on where it stopped.
 """
 
@@ -18,6 +19,7 @@ import sysconfig
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,6 @@ from stepbench.processes import ProcessGroup
 from stepbench.report import terminal
 
 ROOT = Path(__file__).resolve().parent.parent
-SLOWDOWN = 0.05
 ASV_ROUNDS = 2
 WORKLOAD = """
 import time, torch, stepbench
@@ -38,15 +39,16 @@ from lm_suites.micropllm import train
 SLOWDOWN = {slowdown}  # {comment}
 
 def build():
-    options = resolve(train.options, "smoke", {{}})
-    ctx = stepbench.Context(device=torch.device("cpu"), options=options, size="smoke", variant="tuned")
-    run = train(ctx).run
+    device, options = torch.device("{device}"), resolve(train.options, "{size}", {{}})
+    run = train(stepbench.Context(device=device, options=options, size="{size}", variant="tuned")).run
+    now = time.thread_time if device.type == "cpu" else time.perf_counter
 
     def step():
-        start = time.thread_time()
+        start = now()
         loss = run()
-        until = start + (time.thread_time() - start) * (1 + SLOWDOWN)
-        while time.thread_time() < until:
+        getattr(torch, device.type).synchronize()  # which the peers do not do themselves
+        until = start + (now() - start) * (1 + SLOWDOWN)
+        while now() < until:
             pass
         return loss
 
@@ -76,7 +78,21 @@ while True:
 """
 
 
-def make_repository(root: Path) -> None:
+@dataclass(frozen=True)
+class Contest:
+    root: Path
+    device: str
+    size: str
+    slowdown: float
+    percent: int
+    """The threshold."""
+
+
+SETTINGS = {"cpu": ("smoke", 0.05, 3), "cuda": ("full", 0.02, 1)}
+
+
+def make_repository(contest: Contest) -> None:
+    root = contest.root
     shutil.copytree(ROOT / "models", root / "models")
     (root / "lm_suites").mkdir()
     files = BENCHMARKS | {
@@ -95,8 +111,9 @@ def make_repository(root: Path) -> None:
         (root / name).parent.mkdir(exist_ok=True)
         (root / name).write_text(text)
     git(root, "init", "-q", "-b", "work")
-    for branch, slowdown in (("base", 0), ("no-op", 0), ("slowdown", SLOWDOWN)):
-        (root / "workload.py").write_text(WORKLOAD.format(slowdown=slowdown, comment=branch))
+    for branch, slowdown in (("base", 0), ("no-op", 0), ("slowdown", contest.slowdown)):
+        text = WORKLOAD.format(slowdown=slowdown, comment=branch, device=contest.device, size=contest.size)
+        (root / "workload.py").write_text(text)
         git(root, "add", "-A")
         git(root, "-c", "user.name=stepbench", "-c", "user.email=", "commit", "-q", "-m", branch)
         git(root, "branch", branch)
@@ -114,26 +131,32 @@ def _start_up(root: Path) -> float:
     return time.monotonic() - start
 
 
-def by_stepbench(root: Path, head: str, seconds: float) -> dict[str, Any]:
-    record = root.parent / "gate.json"
+def by_stepbench(contest: Contest, head: str, seconds: float) -> dict[str, Any]:
+    record = contest.root.parent / "gate.json"
     record.unlink(missing_ok=True)
-    _python(root, "-P", "-m", "stepbench", "gate", "base", head, "--device", "cpu", "--json", str(record))
+    flags = f"--device={contest.device}", f"--threshold={contest.percent}%", f"--json={record}"
+    _python(contest.root, "-P", "-m", "stepbench", "gate", "base", head, *flags)
     (found,) = json.loads(record.read_text())["benchmarks"]
     return {key: found[key] for key in ("verdict", "ratio", "interval")} | {"pairs": len(found["pairs"])}
 
 
-def by_asv(root: Path, head: str, seconds: float) -> dict[str, Any]:
+def by_asv(contest: Contest, head: str, seconds: float) -> dict[str, Any]:
     attributes = (f"rounds={ASV_ROUNDS}", f"repeat=(10, 10000, {seconds / ASV_ROUNDS})")
-    flags = ["--factor", "1.03", "--interleave-rounds", *(f"--attribute={a}" for a in attributes)]
-    output = _python(root, "-m", "asv", "continuous", *flags, "base", head).stdout
+    flags = [
+        f"--factor={1 + contest.percent / 100}",
+        "--interleave-rounds",
+        *(f"--attribute={a}" for a in attributes),
+    ]
+    output = _python(contest.root, "-m", "asv", "continuous", *flags, "base", head).stdout
     if "BENCHMARKS" not in output or "failed" in output:
         raise RuntimeError(output)
     return {"verdict": "regression" if "PERFORMANCE DECREASED" in output else "pass"}
 
 
-def by_pytest(root: Path, head: str, seconds: float) -> dict[str, Any]:
+def by_pytest(contest: Contest, head: str, seconds: float) -> dict[str, Any]:
+    root = contest.root
     shutil.rmtree(root / ".benchmarks", ignore_errors=True)
-    compare = ["--benchmark-compare", "--benchmark-compare-fail=median:3%"]
+    compare = ["--benchmark-compare", f"--benchmark-compare-fail=median:{contest.percent}%"]
     for commit, flags in (("base", ["--benchmark-save=base"]), (head, compare)):
         git(root, "checkout", "-q", commit)
         done = _python(root, "-B", "-m", "pytest", "test_lm.py", f"--benchmark-max-time={seconds}", *flags)
@@ -144,19 +167,19 @@ def by_pytest(root: Path, head: str, seconds: float) -> dict[str, Any]:
 
 
 # Each tool, and how many times it starts Python and builds the step for one side.
-TOOLS: dict[str, tuple[Callable[[Path, str, float], dict[str, Any]], int]] = {
+TOOLS: dict[str, tuple[Callable[[Contest, str, float], dict[str, Any]], int]] = {
     "stepbench": (by_stepbench, 0),
     "asv": (by_asv, ASV_ROUNDS),
     "pytest": (by_pytest, 1),
 }
 
 
-def trial(root: Path, tool: str, head: str, loaded: bool, seconds: float) -> dict[str, Any]:
+def trial(contest: Contest, tool: str, head: str, loaded: bool, seconds: float) -> dict[str, Any]:
     with ExitStack() as stack:
         for _ in range(2 * loaded):
             stack.callback(ProcessGroup([sys.executable, "-c", LOAD]).close)
         start = time.monotonic()
-        found = TOOLS[tool][0](root, head, seconds)
+        found = TOOLS[tool][0](contest, head, seconds)
     return {"tool": tool, "head": head, "loaded": loaded, "seconds": time.monotonic() - start, **found}
 
 
@@ -180,23 +203,25 @@ def main() -> None:
     parser.add_argument("--no-ops", type=int, default=60)
     parser.add_argument("--slowdowns", type=int, default=30)
     parser.add_argument("--tools", nargs="*", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--device", choices=SETTINGS, default="cpu")
     args = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GLIBC_TUNABLES=HUGE_PAGES)
     trials = [json.loads(line) for line in args.log.read_text().splitlines()] if args.log.exists() else []
     wanted = {"no-op": args.no_ops, "slowdown": args.slowdowns}
     order = sorted((n / count, n, head) for head, count in wanted.items() for n in range(count))
     with scratch.folder() as folder:
-        make_repository(root := folder / "repository")
+        root = folder / "repository"
+        make_repository(contest := Contest(root, args.device, *SETTINGS[args.device]))
         start_up = min(_start_up(root) for _ in range(2))
         for tool in args.tools:
             budget = statistics.median([t["seconds"] for t in trials if t["tool"] == "stepbench"] or [30])
             if tool == "asv":
                 _python(root, "-m", "asv", "machine", "--yes").check_returncode()
-                by_asv(root, "no-op", 0.1)  # builds its environment, which is no part of a trial
+                by_asv(contest, "no-op", 0.1)  # builds its environment, which is no part of a trial
             for _, n, head in order:
                 if n >= sum(t["tool"] == tool and t["head"] == head for t in trials):
                     seconds = max(budget / 2 - TOOLS[tool][1] * start_up, 1)
-                    trials.append(trial(root, tool, head, bool(n % 2), seconds))
+                    trials.append(trial(contest, tool, head, args.device == "cpu" and bool(n % 2), seconds))
                     with args.log.open("a") as log:
                         print(json.dumps(trials[-1]), file=log)
     report(trials)

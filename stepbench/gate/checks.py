@@ -90,7 +90,8 @@ def time(case: Case, alpha: float) -> tuple[Line, float | None, Interval | None]
         stalls = decide(of_totals, threshold) == "regression"
         if stalls or (status == "pass" and slower == len(totals)):
             status = "regression" if stalls else "inconclusive"
-            what = f" in total time, though the typical step is {units.change(ratio)}"
+            typical = f", though the typical step is {units.change(ratio)}"
+            what = " in total time" + typical * (ratio <= 1 + threshold)
             ratio, interval = math.exp(statistics.fmean(totals)), of_totals
     pairs = f"{len(comparison.pairs)} pair(s)"
     if comparison.alternation == "processes":

@@ -100,6 +100,8 @@ def _why_not(search: Search, item: Item, gain: Gain | None) -> str:
         gain = evidence.gain(*search.tried[item.name])
     if gain is None or gain.pays:
         return "not tried in combination"
+    if not (gain.interval or gain.settled):
+        return "too few pairs to tell"
     if gain.speed_up >= SMALLEST_GAIN:
         return "its gain cannot be told from noise"
     at_best = gain.interval[1] if gain.interval else gain.speed_up

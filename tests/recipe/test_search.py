@@ -177,3 +177,8 @@ def test_alone_first_gives_the_intervals_sooner_and_the_same_recipe():
         _, rows = explore(items, seconds, most=12, alone_first=alone_first)
         assert all(row.measured_gain.interval for row in rows.values()) == alone_first
         assert enabled(explore(items, seconds, alone_first=alone_first)[0]) == {"a", "b"}
+
+
+def test_one_pair_does_not_call_a_switch_slower():
+    _, rows = explore([item("near"), item("far")], product({"near": 1.03, "far": 3}), most=2)
+    assert (rows["near"].note, rows["far"].note) == ("too few pairs to tell", "slower")
