@@ -19,6 +19,10 @@ def gain(found: Gain | None) -> str:
     return f"{units.times(found.speed_up)} ({found.interval[0]:.2f}-{found.interval[1]:.2f})"
 
 
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
+
+
 def _name(row: Row) -> str:
     return row.name + "*" * bool(row.on_top_of)
 
@@ -34,7 +38,7 @@ def _cells(row: Row) -> list[str]:
         gain(row.gain_in_combination),
         f"{units.size(row.memory)} ({row.memory / row.memory_without - 1:+.0%})",
         f"{row.compile_seconds:.1f} s",
-        units.NONE if row.steps_to_repay is None else f"{math.ceil(row.steps_to_repay):,} steps",
+        units.NONE if row.steps_to_repay is None else _steps(math.ceil(row.steps_to_repay)),
         row.results,
     ]
 

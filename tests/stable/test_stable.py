@@ -70,6 +70,14 @@ def test_stored_results_open(sample, capsys):
     assert [figure for figure in SAMPLES[sample] if figure not in printed] == []
 
 
+@pytest.mark.parametrize(
+    "path", sorted((HERE.parents[1] / "docs/records").glob("*.json")), ids=lambda p: p.name
+)
+def test_the_published_records_open(path, capsys):
+    assert cli.main(["show", str(path)]) == 0
+    assert json.loads(path.read_text())["benchmarks"][0]["name"] in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_stored_results_become_pages(sample, capsys, tmp_path):
     page = tmp_path / "page.html"
