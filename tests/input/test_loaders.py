@@ -1,5 +1,6 @@
 import multiprocessing
 import pickle
+import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
 
@@ -185,34 +186,46 @@ def test_targets_travel_without_file_descriptors():
     assert not target.boxes.is_shared()
 
 
-@pytest.fixture(scope="module")
-def full_size(tmp_path_factory):
+def full_size(folder):
     """As many images and boxes as COCO's training set."""
     boxes = [(label, 1.0, 2.0, 30.0, 40.0) for label in range(8)]
     entries = [Entry("a.jpg", None, None, {"dark": 1}, boxes[: 7 + (n < 32_000)]) for n in range(118_300)]
-    return Table(tmp_path_factory.mktemp("full"), entries, {"a.jpg": Checked(96, 64, True, 1, 0)}, 80)
+    return Table(folder, entries, {"a.jpg": Checked(96, 64, True, 1, 0)}, 80)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads Linux's count of private memory")
-def test_a_forked_worker_copies_none_of_860_000_boxes(full_size):
+def growth_of_a_fork(folder):
+    table = full_size(folder)
+
     def read_every_page(pipe):
         for _ in range(5000):  # scratch memory is copied too, once
-            full_size[0]
+            table[0]
         before = psutil.Process().memory_full_info().uss
-        boxes = 4 * sum(len(full_size[index].labels) for index in range(0, len(full_size), 4))
+        boxes = 4 * sum(len(table[index].labels) for index in range(0, len(table), 4))
         pipe.send((boxes, psutil.Process().memory_full_info().uss - before))
 
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=read_every_page, args=(theirs,))
     worker.start()
     theirs.close()
-    boxes, growth = ours.recv()
+    found = ours.recv()
     worker.join()
+    return found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads Linux's count of private memory")
+def test_a_forked_worker_copies_none_of_860_000_boxes(tmp_path, request):
+    # In a new process: a fork of this one also copies whichever pages of earlier tests its allocator reuses.
+    script = (
+        "import pathlib, runpy, sys\n"
+        "print(*runpy.run_path(sys.argv[1])['growth_of_a_fork'](pathlib.Path(sys.argv[2])))"
+    )
+    command = [sys.executable, "-c", script, __file__, tmp_path]
+    boxes, growth = map(int, subprocess.check_output(command, cwd=request.config.rootpath).split())
     assert boxes > 860_000
     assert growth < 5e6  # the packed boxes alone are 17 MB
 
 
-def test_a_spawned_worker_is_sent_none_of_860_000_boxes(full_size):
-    message = ForkingPickler.dumps(full_size)
-    assert len(message) < 10_000
+def test_a_spawned_worker_is_sent_none_of_860_000_boxes(tmp_path):
+    message = ForkingPickler.dumps(table := full_size(tmp_path))
+    assert len(message) < 10_000 < len(table)
     assert pickle.loads(message)[118_299].boxes.tolist() == [[1, 2, 30, 40]] * 7
