@@ -163,7 +163,8 @@ class Heat(ExitStack):
                 self.drop(runner)
         self._warm_up(never)
         for runner in (*at_first, *always):
-            self._set_up([runner] * (runner in always))
+            if runner in always:
+                self._set_up([runner])
             self._warm_up([runner])
             if runner in self.runners:
                 with runner.awake():

@@ -32,16 +32,13 @@ class Search:
 
     def __post_init__(self) -> None:
         for item in self.menu.measurable():
-            self.alone[item.name] = question = frozenset(item.needs), self.menu.add(PLAIN, item.name)
-            if self._unmeasured(question):
-                self._missing.append(question)
-        unmeasured_alone = list(self._missing)
+            self.alone[item.name] = frozenset(item.needs), self.menu.add(PLAIN, item.name)
         try:
             self._build()
             self._leave_each_out()
             self._ask(PLAIN, self.best)
         except _Unmeasured:
-            self._missing = unmeasured_alone or self._missing
+            return
 
     def fits(self, combination: Combination) -> bool:
         return self.cap is None or (self.evidence.memory(combination) or 0) <= self.cap
@@ -51,7 +48,9 @@ class Search:
 
         With `alone_first` it gives each switch's own interval instead.
         """
-        if alone_first and not any(map(self._unmeasured, self.alone.values())):
+        if unmeasured := list(filter(self._unmeasured, dict.fromkeys(self.alone.values()))):
+            return unmeasured
+        if alone_first:
             gains = {question: self.evidence.gain(*question) for question in self.alone.values()}
             if lacking := [q for q, gain in gains.items() if gain and not (gain.interval or gain.settled)]:
                 return lacking

@@ -7,13 +7,12 @@ import json
 import pytest
 
 from stepbench.comparison import Comparison
-from stepbench.heat import Heat, Runner, shared_nursery
+from stepbench.heat import Heat, Runner
 from stepbench.measure import Plan
 from stepbench.paired import Comparer
-from stepbench.project import Project
 from stepbench.record import Result
-from stepbench.side import Side
 
+BENCHMARK = "toy/train"
 SUITE = """
     import itertools, json, os, time, torch, stepbench
     from dataclasses import dataclass
@@ -45,18 +44,6 @@ SUITE = """
         spend("set-up", 0.5)
         return stepbench.Step(run)
 """
-
-
-@pytest.fixture(scope="module")
-def side(shared_workspace):
-    shared_workspace.write({"suites/toy.py": SUITE})
-    return Side(Project(shared_workspace.root), "toy/train", device="cpu", threads=1)
-
-
-@pytest.fixture(scope="module")
-def nursery(side):
-    with shared_nursery(side) as shared:
-        yield shared
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 
 from stepbench.errors import BadInput
 from stepbench.heat import shared_nursery
-from stepbench.project import Project
-from stepbench.side import Side, Worker, WorkerError
+from stepbench.side import Worker, WorkerError
 
+BENCHMARK = "toy/look"
 SUITE = """
     import os, signal, subprocess, sys, torch, stepbench
 
@@ -26,18 +26,6 @@ SUITE = """
         print("last words")
         os.kill(os.getpid(), signal.SIGSEGV)
 """
-
-
-@pytest.fixture(scope="module")
-def side(shared_workspace):
-    shared_workspace.write({"suites/toy.py": SUITE})
-    return Side(Project(shared_workspace.root), "toy/look", device="cpu", threads=1)
-
-
-@pytest.fixture(scope="module")
-def nursery(side):
-    with shared_nursery(side) as shared:
-        yield shared
 
 
 def look(side, nursery, **environment):
