@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from stepbench.recipe.evidence import SMALLEST_GAIN, Gain, Question
 from stepbench.recipe.menu import PLAIN, Item, Menu
-from stepbench.recipe.search import Search
+from stepbench.recipe.search import CLOSE, Search
 from stepbench.sweep import as_flags
 
 
@@ -100,7 +100,7 @@ def _why_not(search: Search, item: Item, gain: Gain | None) -> str:
         gain = evidence.gain(*search.tried[item.name])
     if gain is None or gain.pays:
         return "not tried in combination"
-    if not (gain.interval or gain.settled):
+    if not (gain.interval or gain.settled) and gain.speed_up > CLOSE:
         return "too few pairs to tell"
     if gain.speed_up >= SMALLEST_GAIN:
         return "its gain cannot be told from noise"

@@ -10,7 +10,7 @@ from stepbench.recipe.menu import PLAIN, Combination, Item, Menu
 from stepbench.sequential import FEWEST_PAIRS
 
 _HOPELESS = 0.8  # a switch this slow alone is not tried in combination
-_CLOSE = 0.9  # one pair does not rule out a gain above this
+CLOSE = 0.9  # one pair does not rule out a gain above this
 _LESS_MEMORY, _SAME_MEMORY = 0.95, 1.02
 
 
@@ -112,7 +112,7 @@ class Search:
             gain = self.evidence.gain(base, head)
             if (
                 gain
-                and gain.speed_up > _CLOSE
+                and gain.speed_up > CLOSE
                 and self.evidence.sound(head)
                 and not (accepted and base < head)
             ):

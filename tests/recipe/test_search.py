@@ -182,3 +182,9 @@ def test_alone_first_gives_the_intervals_sooner_and_the_same_recipe():
 def test_one_pair_does_not_call_a_switch_slower():
     _, rows = explore([item("near"), item("far")], product({"near": 1.03, "far": 3}), most=2)
     assert (rows["near"].note, rows["far"].note) == ("too few pairs to tell", "slower")
+
+
+def test_a_switch_that_one_pair_rules_out_in_combination_is_called_slower():
+    found, rows = explore([item("quick"), item("slow")], product({"quick": 0.5, "slow": 1.2}))
+    assert found.complete and rows["slow"].gain_in_combination.pairs == 1
+    assert rows["slow"].note == "slower"
