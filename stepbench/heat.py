@@ -32,9 +32,10 @@ _BACKGROUND = 0.025  # above the rounding of the kernel's CPU times
 # On small pages, which cache lines a process's tensors share is luck that lasts its whole life.
 HUGE_PAGES = f"{MALLOC}:glibc.malloc.hugetlb=1"
 
-Alone = Literal["always", "first steps", "never"]
-"""When a worker needs the GPU to itself before timing: kernels that are tuned on a shared card are
-chosen by chance."""
+Alone = Literal["always", "first steps", "if it tunes", "never"]
+"""When a worker needs the GPU to itself before timing: kernels that cuDNN or Triton's autotuner picks on a
+shared card are chosen by chance. torch.compile goes by each kernel's fastest run, which neighbours seldom
+move, so `if it tunes` compiles beside them."""
 
 
 def _steady(side: Side) -> Side:
@@ -151,24 +152,34 @@ class Heat(ExitStack):
         for batch in [[runner] for runner in self.runners] if crowded else [list(self.runners)]:
             self._warm_up(batch)
 
+    def _who(self, *whens: Alone) -> list[Runner]:
+        return [runner for when in whens for runner in self.runners if runner.alone == when]
+
+    def _learn(self, runner: Runner) -> None:
+        with runner.awake():
+            runner.alone = "always" if runner.call("tunes_kernels") else "never"
+
     def _prepare_on_a_gpu(self) -> None:
-        always, at_first, never = (
-            [runner for runner in self.runners if runner.alone == when]
-            for when in ("always", "first steps", "never")
-        )
-        self._set_up([*at_first, *never])
-        for runner, compiled in self._ask(at_first if self._crowd else [], "has_compiled"):
+        self._set_up(self._who("first steps", "if it tunes", "never"))
+        for runner, compiled in self._ask(self._who("first steps") if self._crowd else [], "has_compiled"):
             if compiled:  # in set-up, among the others
                 runner.alone = "always"
                 self.drop(runner)
-        self._warm_up(never)
-        for runner in (*at_first, *always):
-            if runner in always:
+        for runner, tunes in self._ask(self._who("if it tunes"), "tunes_kernels"):
+            if tunes or not self._crowd:  # a pair cannot drop a side that turns out to
+                runner.alone = "first steps"
+        in_turn = self._who("first steps", "always")
+        self._warm_up(self._who("if it tunes", "never"))
+        for runner in self._who("if it tunes"):
+            self._learn(runner)
+            if runner.alone == "always":
+                self.drop(runner)
+        for runner in in_turn:
+            if runner.alone == "always":
                 self._set_up([runner])
             self._warm_up([runner])
             if runner in self.runners:
-                with runner.awake():
-                    runner.alone = "always" if runner.call("tunes_kernels") else "never"
+                self._learn(runner)
 
     def prepare(self) -> None:
         """Afterwards every worker is warm, and paused."""

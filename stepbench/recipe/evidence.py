@@ -92,9 +92,8 @@ class Evidence:
         return not self.failure(combination) and not (difference and difference.changed)
 
     def compile_seconds(self, base: Combination, head: Combination) -> float:
-        """Head's extra time before its steps are at speed. Only a first worker had empty caches."""
-        firsts = self.results(head)[0], self.comparisons[base, head].head
-        before, after = self.results(base), max(firsts, key=lambda r: (r.setup_seconds or 0) + _warming(r))
+        """Head's extra time before its steps are at speed. Only its first worker here had empty caches."""
+        before, after = self.results(base), self.comparisons[base, head].head
         # Set-up is mostly imports, whose time varies by seconds, so only what exceeds base's slowest counts.
         set_up = (after.setup_seconds or 0) - max(result.setup_seconds or 0 for result in before)
         return max(set_up, 0) + max(_warming(after) - _warming(before[0]), 0)

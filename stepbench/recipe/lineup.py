@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from stepbench.environment import cores
 from stepbench.heat import Alone, Runner
 from stepbench.measure import blank
 from stepbench.recipe.evidence import Evidence, Question
-from stepbench.recipe.menu import PLAIN, Combination, Menu
+from stepbench.recipe.menu import Combination, Menu
 
 _FEWEST_PLACES, _MOST_PLACES = 4, 12
 _USABLE, _UNKNOWN, _CONTEXT_BYTES = 0.9, 1.25, 1 << 30
@@ -30,10 +31,17 @@ class Lineup:
     _caches: dict[Combination, int] = field(default_factory=dict)
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
+    def _memory(self, side: Combination) -> float:
+        """Until it is measured, a guess from the largest part of it that is."""
+        parts = [part for question in self.evidence.comparisons for part in question if part <= side]
+        for part in sorted(parts, key=len, reverse=True):
+            if needed := self.evidence.memory(part):
+                return needed * (1 if part == side else _UNKNOWN)
+        return math.inf
+
     def _fit(self, sides: Collection[Combination]) -> bool:
         room = self.menu.facts["device"].get("bytes") or psutil.virtual_memory().available
-        guess = _UNKNOWN * (self.evidence.memory(PLAIN) or room)
-        return sum((self.evidence.memory(s) or guess) + _CONTEXT_BYTES for s in sides) <= _USABLE * room
+        return sum(self._memory(side) + _CONTEXT_BYTES for side in sides) <= _USABLE * room
 
     def _needs_a_pair(self, question: Question) -> bool:
         """A first miss may come from a side whose memory was not known, which a pair then tells."""
@@ -51,10 +59,10 @@ class Lineup:
                 chosen.append(question)
         return chosen
 
-    def _start_with(self, combination: Combination, caches: int | None) -> None:
+    def _start_with(self, combination: Combination, caches: int | None, alone: Alone) -> None:
         self._caches[combination] = next(self._numbers) if caches is None else caches
         if self.alone.get(combination) != "always":
-            self.alone[combination] = "first steps"
+            self.alone[combination] = alone
 
     def runners(
         self, questions: Sequence[Question], priced: Collection[Question]
@@ -68,11 +76,23 @@ class Lineup:
             base, head = question
             cold = question in priced and self.evidence.gain(base, head) is None
             if cold:
-                self._start_with(head, None)
+                self._start_with(head, None, "first steps")
             for side, other in ((base, head), (head, base)):
-                if side not in self._caches:
-                    self._start_with(side, None if cold else self._caches.get(other))
+                if side in self._caches:
+                    continue
+                if cold:  # its own first steps are what the head's are priced against
+                    self._start_with(side, None, "first steps")
+                else:
+                    tunes = self.alone.get(other) == "always"
+                    self._start_with(side, self._caches.get(other), "first steps" if tunes else "if it tunes")
         return {side: self._runner(side) for side in dict.fromkeys(itertools.chain(*questions))}
+
+    def learn(self, runners: Mapping[Combination, Runner]) -> None:
+        """From a heat that has ended."""
+        for side, runner in runners.items():
+            if (self.alone[side], runner.alone) == ("if it tunes", "always") and not runner.trial.seconds:
+                self._caches[side] = next(self._numbers)  # Triton can store what it chose in the crowd
+            self.alone[side] = runner.alone
 
     def _runner(self, combination: Combination) -> Runner:
         folder, plain = self.scratch / f"{self._caches[combination]:06}", self.menu.plain

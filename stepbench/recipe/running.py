@@ -38,7 +38,8 @@ def _until(deadline: float) -> Iterator[None]:
 
 
 def _heat(comparer: Comparer, lineup: Lineup, search: Search, questions: Sequence[Question]) -> None:
-    runners = lineup.runners(questions, [*search.alone.values(), (PLAIN, search.best)])
+    # Whatever is compared with the plain step may turn out to be the best, whose compile time is reported.
+    runners = lineup.runners(questions, [q for q in questions if q[0] == PLAIN or q in search.alone.values()])
     matches: list[Match] = []
     for question in questions:
         base, head = (runners[side] for side in question)
@@ -52,7 +53,7 @@ def _heat(comparer: Comparer, lineup: Lineup, search: Search, questions: Sequenc
     lineup.missed.update(
         q for q, m, n in zip(questions, matches, before, strict=True) if len(m[0].pairs) == n
     )
-    lineup.alone |= {side: runner.alone for side, runner in runners.items()}
+    lineup.learn(runners)
 
 
 def run(

@@ -3,6 +3,7 @@
 The search starts over after every pair and keeps no state of its own, so resuming needs the evidence alone.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stepbench.recipe.evidence import Evidence, Gain, Question
@@ -93,14 +94,35 @@ class Search:
                 first_pairs[name] = self.evidence.comparisons[question].log_ratios()[0]
         return [self.menu.items[name] for name in sorted(first_pairs, key=first_pairs.__getitem__)]
 
+    def _promising(self, name: str) -> bool:
+        """By its latest trial in combination. Alone a step is noisier, and only a clear gain counts."""
+        for base, head in reversed(self.evidence.comparisons):
+            in_combination = head == self.menu.add(base, name) and (base, head) != self.alone[name]
+            if in_combination and (gain := self.evidence.gain(base, head)):
+                return gain.pays
+        gain = self.evidence.gain(*self.alone[name])
+        return gain is not None and (gain.interval[0] if gain.interval else gain.speed_up * CLOSE) > 1
+
+    def _likely_trials(self, candidates: Sequence[Item]) -> Iterator[Question]:
+        """What building will ask if each fares as it has so far. Asked together, they compile together."""
+        base = self.best
+        for item in candidates:
+            head = self.menu.add(base, item.name)
+            if self.menu.options(head) != self.menu.options(base):
+                yield base, head
+                if base < head and self._promising(item.name):
+                    base = head
+
     def _build(self) -> None:
         """Add switches one by one. One that gains nothing alone may, once the rest of the step is fast."""
         candidates = self._candidates()
         savers = [item.name for item in candidates if item.for_memory]
-        for item in candidates:
+        for index, item in enumerate(candidates):
             base, head = self.best, self.menu.add(self.best, item.name)
             if self.menu.options(head) == self.menu.options(base):
                 continue
+            if self._unmeasured((base, head)):
+                self._missing += filter(self._unmeasured, self._likely_trials(candidates[index:]))
             accepted = self._better(base, head)
             self.tried[item.name] = base, head
             if accepted:

@@ -36,6 +36,7 @@ SUITE = """
             step = next(steps)
             spend("timed" if step > 1 else "warm-up", ctx.options.pause)
             assert name != "late" or step < 4
+            torch.backends.cudnn.benchmark = "tuner" in name
 
         assert name != "broken"
         torch.backends.cudnn.benchmark = name == "tuner"
@@ -59,6 +60,14 @@ def runner(side, tmp_path):
 
 def spans(tmp_path):
     return [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def overlapping(tmp_path):
+    return {
+        (name, phase)
+        for (name, phase, start, end), other in itertools.permutations(spans(tmp_path), 2)
+        if start < other[3] and other[2] < end
+    }
 
 
 def compare(nursery, *pairs):
@@ -102,9 +111,24 @@ def test_on_a_gpu_whoever_may_tune_kernels_has_the_card_to_itself(runner, nurser
         heat.prepare()
         assert [each.result.name for each in heat.runners] == ["known", "new", "tuner"]
     assert [each.alone for each in runners.values()] == ["never", "never", "always", "always"]
-    overlapping = {
-        (name, phase)
-        for (name, phase, start, end), other in itertools.permutations(spans(tmp_path), 2)
-        if start < other[3] and other[2] < end
-    }
-    assert overlapping - {("compiler", "set-up")} == {("known", "set-up"), ("new", "set-up")}
+    assert overlapping(tmp_path) - {("compiler", "set-up")} == {("known", "set-up"), ("new", "set-up")}
+
+
+def test_on_a_gpu_sides_compile_together_unless_they_tune_kernels(runner, nursery, tmp_path, monkeypatch):
+    monkeypatch.setattr(Heat, "_prepare_on_a_cpu", Heat._prepare_on_a_gpu)
+    runners = [runner(name, 0.3, "if it tunes") for name in ("one", "other", "tuner", "late tuner")]
+    with Heat(runners, Plan(), nursery) as heat:
+        heat.prepare()
+        assert heat.runners == runners[:3]
+    assert [each.alone for each in runners] == ["never", "never", "always", "always"]
+    together = {name for name, phase in overlapping(tmp_path) if phase == "warm-up"}
+    assert together == {"one", "other", "late tuner"}
+
+
+def test_in_a_pair_nobody_risks_being_dropped(runner, nursery, tmp_path, monkeypatch):
+    monkeypatch.setattr(Heat, "_prepare_on_a_cpu", Heat._prepare_on_a_gpu)
+    runners = [runner(name, 0.2, "if it tunes") for name in ("one", "late tuner")]
+    with Heat(runners, Plan(), nursery) as heat:
+        heat.prepare()
+        assert heat.runners == runners
+    assert {phase for _, phase in overlapping(tmp_path)} <= {"set-up"}

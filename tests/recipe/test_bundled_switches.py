@@ -113,3 +113,13 @@ def test_ligers_kernels_give_the_plain_losses(name, precision):
     plain = losses(micropllm.train, context(micropllm.train, **settings))
     liger = losses(micropllm.train, context(micropllm.train, f"liger_{name}", **settings))
     assert liger == pytest.approx(plain, rel=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["compile", "compile_cuda_graphs", "compile_max_autotune"])
+def test_compiled_steps_give_the_plain_losses(name):
+    settings = {"device": "cuda", "precision": "bf16", "accum": "2", **GPU_SHAPE}
+    plain = losses(micropllm.train, context(micropllm.train, **settings))
+    assert losses(micropllm.train, context(micropllm.train, name, **settings)) == pytest.approx(
+        plain, rel=1e-3
+    )

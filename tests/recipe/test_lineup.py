@@ -61,3 +61,29 @@ def test_a_reported_compile_starts_from_empty_caches_and_any_other_from_its_oppo
     lineup.alone[A | B] = "never"
     assert caches([(PLAIN, A | B)], [(PLAIN, A | B)])[A | B] not in first.values()
     assert lineup.alone[A | B] == "first steps"
+
+
+def test_a_new_sides_memory_is_guessed_from_its_largest_known_part(lineup):
+    measured(lineup, ALONE[1], 30)
+    measured(lineup, (C, A), 10)
+    on_a, on_b = ([(base, base | other) for other in (C, D)] for base in (A, B))
+    assert (lineup.choose(on_a, 12), lineup.choose(on_b, 12)) == (on_a, on_b[:1])
+
+
+def test_only_a_reported_compile_and_a_tuners_relatives_wait_for_the_card(lineup):
+    lineup.runners([ALONE[1]], ALONE)
+    lineup.alone[B] = "always"
+    runners = lineup.runners([(A, A | C), (B, B | C), ALONE[3]], ALONE)
+    waiting = {side for side, runner in runners.items() if runner.alone != "if it tunes"}
+    assert waiting == {B, B | C, PLAIN, D}
+
+
+def test_a_side_that_tuned_in_a_crowd_starts_again_alone_with_empty_caches(lineup):
+    questions = [(A, A | B), (A, A | C)]
+    before = lineup.runners(questions, [])
+    before[A].alone, before[A | B].alone, before[A | C].alone = "never", "always", "always"
+    before[A | C].trial.seconds = [1.0]  # it was known in time, and had the card
+    lineup.learn(before)
+    after = lineup.runners(questions, [])
+    assert [runner.alone for runner in after.values()] == ["never", "always", "always"]
+    assert [side for side in after if after[side].side != before[side].side] == [A | B]

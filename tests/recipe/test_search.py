@@ -26,7 +26,8 @@ def product(factors):
 
 
 def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, seed=0, most=1000, **more):
-    """`more` may hold `start_up`, `items_a_step` and `fails`, functions of what is on, and `alone_first`."""
+    """`more` may hold `start_up`, `items_a_step` and `fails`, functions of what is on, `alone_first`,
+    and `heats`: a list that gets each round's questions, all of which are then measured."""
     menu = Menu(Entry("toy/train"), Side(Project(Path())), {each.name: each for each in items})
     evidence, generator = Evidence(1e-3), random.Random(seed)
 
@@ -44,12 +45,13 @@ def explore(items, seconds, *, memory=None, loss=None, cap=None, noise=0.001, se
     for _ in range(most):
         if not (questions := Search(menu, evidence, cap).next_questions(more.get("alone_first", False))):
             break
-        question = questions[0]
-        comparison = evidence.comparisons.setdefault(question, Comparison(*map(result, question)))
-        if comparison.measurable:
-            comparison.pairs.append(pair := Pair(*map(trial, question), block=1))
-            comparison.base.seconds += pair.base.seconds
-            comparison.head.seconds += pair.head.seconds
+        more.get("heats", []).append(questions)
+        for question in questions if "heats" in more else questions[:1]:
+            comparison = evidence.comparisons.setdefault(question, Comparison(*map(result, question)))
+            if comparison.measurable:
+                comparison.pairs.append(pair := Pair(*map(trial, question), block=1))
+                comparison.base.seconds += pair.base.seconds
+                comparison.head.seconds += pair.head.seconds
     found = findings(Search(menu, evidence, cap))
     assert found.complete or most < 1000
     return found, {row.name: row for row in found.switches}
@@ -188,3 +190,14 @@ def test_a_switch_that_one_pair_rules_out_in_combination_is_called_slower():
     found, rows = explore([item("quick"), item("slow")], product({"quick": 0.5, "slow": 1.2}))
     assert found.complete and rows["slow"].gain_in_combination.pairs == 1
     assert rows["slow"].note == "slower"
+
+
+def test_the_trials_that_are_likely_to_follow_are_asked_together():
+    def seconds(on):
+        late = {"big": 0.5, "second": 0.7, **({"late": 0.9, "later": 0.95} if "big" in on else {})}
+        return product({"late": 0.99, "later": 0.995, "slow": 1.05} | late)(on)
+
+    items, heats = [item(name) for name in ("big", "second", "late", "later", "slow")], []
+    assert enabled(explore(items, seconds, heats=heats)[0]) == enabled(explore(items, seconds)[0])
+    added = [[(len(base), *head - base) for base, head in questions] for questions in heats[1:3]]
+    assert added == [[(1, "second"), (2, "late"), (2, "later"), (2, "slow")], [(3, "later"), (4, "slow")]]
