@@ -120,8 +120,8 @@ def make_repository(contest: Contest) -> None:
 
 
 def _python(root: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
-    # asv writes a description of the machine into the home folder.
-    home = os.environ | {"HOME": str(root.parent)} if "asv" in arguments else None
+    # asv writes a description of the machine into the home folder. One for all, so that they share caches.
+    home = os.environ | {"HOME": str(root.parent)}
     return subprocess.run([sys.executable, *arguments], cwd=root, env=home, capture_output=True, text=True)
 
 
@@ -217,7 +217,7 @@ def main() -> None:
             budget = statistics.median([t["seconds"] for t in trials if t["tool"] == "stepbench"] or [30])
             if tool == "asv":
                 _python(root, "-m", "asv", "machine", "--yes").check_returncode()
-                by_asv(contest, "no-op", 0.1)  # builds its environment, which is no part of a trial
+                _python(root, "-m", "asv", "setup")  # no part of a trial; exits with 1 even when it works
             for _, n, head in order:
                 if n >= sum(t["tool"] == tool and t["head"] == head for t in trials):
                     seconds = max(budget / 2 - TOOLS[tool][1] * start_up, 1)
