@@ -118,7 +118,9 @@ def test_ligers_kernels_give_the_plain_losses(name, precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["compile", "compile_cuda_graphs", "compile_max_autotune"])
 def test_compiled_steps_give_the_plain_losses(name):
-    settings = {"device": "cuda", "precision": "bf16", "accum": "2", **GPU_SHAPE}
+    # One size throughout, as max-autotune searches for each shape of product.
+    sizes = dict.fromkeys(("width", "mlp_width", "vocab_size", "context"), "128")
+    settings = {"device": "cuda", "precision": "bf16", "n_layers": "1", **sizes}
     plain = losses(micropllm.train, context(micropllm.train, **settings))
     assert losses(micropllm.train, context(micropllm.train, name, **settings)) == pytest.approx(
         plain, rel=1e-3
