@@ -2,6 +2,7 @@
 
 import dataclasses
 import signal
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,6 +19,7 @@ from stepbench.recipe.menu import PLAIN, Menu
 from stepbench.recipe.search import Search
 
 _PRECISION = 0.0025
+_MARGIN = 1.5  # on the time that a heat is expected to take
 
 
 @contextmanager
@@ -56,6 +58,14 @@ def _heat(comparer: Comparer, lineup: Lineup, search: Search, questions: Sequenc
     lineup.learn(runners)
 
 
+def _first_places(evidence: Evidence, seconds: float) -> float:
+    """A resumed recipe has empty compile caches, as its comparisons' first pairs had."""
+    firsts = [
+        comparison.pairs[0].wall_seconds for comparison in evidence.comparisons.values() if comparison.pairs
+    ]
+    return seconds / statistics.fmean(firsts) / _MARGIN if any(firsts) else 2
+
+
 def run(
     menu: Menu,
     evidence: Evidence,
@@ -70,7 +80,8 @@ def run(
     # On a CPU the memory is the resident size, which a fork would understate.
     forking = nullcontext() if menu.plain.device == "cpu" else shared_nursery(menu.plain)
     with scratch.folder() as caches, forking as nursery:
-        comparer, lineup, places = Comparer(plan, _PRECISION, nursery), Lineup(menu, evidence, caches), 2.0
+        comparer, lineup = Comparer(plan, _PRECISION, nursery), Lineup(menu, evidence, caches)
+        places = _first_places(evidence, deadline - time.monotonic())
         while (start := time.monotonic()) < deadline:
             search = Search(menu, evidence, cap)
             if not (questions := search.next_questions(alone_first)):
@@ -84,4 +95,4 @@ def run(
             after_heat(chosen)
             # A heat that is cut short is lost, so the next takes only the sides that it has time for.
             sides, now = len({side for question in chosen for side in question}), time.monotonic()
-            places = sides * (deadline - now) / (now - start) / 1.5
+            places = sides * (deadline - now) / (now - start) / _MARGIN

@@ -1,11 +1,15 @@
+import dataclasses
+import time
 from pathlib import Path
 
 import pytest
 
 from stepbench.catalog import Entry
 from stepbench.comparison import Comparison, Pair, Trial
+from stepbench.measure import Plan
 from stepbench.project import Project
 from stepbench.recipe import lineup as lineups
+from stepbench.recipe import running
 from stepbench.recipe.evidence import Evidence
 from stepbench.recipe.menu import PLAIN, Item, Menu
 from stepbench.record import Result
@@ -87,3 +91,17 @@ def test_a_side_that_tuned_in_a_crowd_starts_again_alone_with_empty_caches(lineu
     after = lineup.runners(questions, [])
     assert [runner.alone for runner in after.values()] == ["never", "always", "always"]
     assert [side for side in after if after[side].side != before[side].side] == [A | B]
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(1000, 3), (140, 2), (20, 1)])
+def test_a_resumed_recipes_first_heat_is_as_large_as_the_budget_allows(lineup, budget, expected):
+    measured(lineup, ALONE[0], 1)
+    lineup.evidence.comparisons[ALONE[0]].pairs[0].wall_seconds = 30
+    lineup.menu.plain = dataclasses.replace(lineup.menu.plain, device="cpu")
+
+    def stop(questions):
+        raise StopIteration(questions)
+
+    with pytest.raises(StopIteration) as stopped:
+        running.run(lineup.menu, lineup.evidence, None, Plan(), time.monotonic() + budget, stop, stop, False)
+    assert stopped.value.value == ALONE[1 : 1 + expected]
