@@ -31,8 +31,8 @@ def render(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor
 def _triton_runs(device: torch.device) -> bool:
     if device.type != "cuda":
         return True  # in its interpreter
-    compiler = "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
-    return compiler and torch.cuda.get_device_capability(device) >= (7, 0)
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return any(map(shutil.which, compilers)) and torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def render_fused(images: Sequence[Tensor], plans: Sequence[Plan], side: int) -> Tensor:
