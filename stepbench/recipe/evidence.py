@@ -1,7 +1,7 @@
 """The paired comparisons made so far, and what they say about any combination."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from stepbench import equivalence
@@ -91,15 +91,23 @@ class Evidence:
         difference = self.difference(combination)
         return not self.failure(combination) and not (difference and difference.changed)
 
-    def compile_seconds(self, base: Combination, head: Combination) -> float:
-        """Head's extra time before its steps are at speed. Only its first worker here had empty caches."""
-        before, after = self.results(base), self.comparisons[base, head].head
+    def compile_seconds(self, base: Combination, head: Combination, cold: Collection[Question] = ()) -> float:
+        """Head's extra time before its steps are at speed.
+
+        A stored comparison may have reused the caches of a `cold` one, so those count too. No others do:
+        they may have compiled in a crowd.
+        """
+        asked = (q for q in ((base, head), *cold) if q[1] == head and self.gain(*q))
+        firsts = (self.comparisons[question].head for question in asked)
+        before, after = self.results(base), max(firsts, key=lambda r: (r.setup_seconds or 0) + _warming(r))
         # Set-up is mostly imports, whose time varies by seconds, so only what exceeds base's slowest counts.
         set_up = (after.setup_seconds or 0) - max(result.setup_seconds or 0 for result in before)
         return max(set_up, 0) + max(_warming(after) - _warming(before[0]), 0)
 
-    def steps_to_repay(self, base: Combination, head: Combination) -> float | None:
+    def steps_to_repay(
+        self, base: Combination, head: Combination, cold: Collection[Question] = ()
+    ) -> float | None:
         gain, step = self.gain(base, head), self.comparisons[base, head].head.median
         if not (gain and gain.pays and step):
             return None
-        return self.compile_seconds(base, head) / (step * (gain.speed_up - 1))
+        return self.compile_seconds(base, head, cold) / (step * (gain.speed_up - 1))

@@ -75,8 +75,8 @@ def _measure(row: Row, search: Search, question: Question) -> str:
         return ""
     row.status, row.measured_gain = "measured", gain
     row.memory, row.memory_without = evidence.memory(head), evidence.memory(base)
-    row.compile_seconds = evidence.compile_seconds(base, head)
-    row.steps_to_repay = evidence.steps_to_repay(base, head)
+    row.compile_seconds = evidence.compile_seconds(base, head, search.alone.values())
+    row.steps_to_repay = evidence.steps_to_repay(base, head, search.alone.values())
     if difference := evidence.difference(head):
         row.results = "changed" if difference.changed else "same"
     return f"changes results: {difference}" if row.results == "changed" else ""

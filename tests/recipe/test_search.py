@@ -201,3 +201,18 @@ def test_the_trials_that_are_likely_to_follow_are_asked_together():
     assert enabled(explore(items, seconds, heats=heats)[0]) == enabled(explore(items, seconds)[0])
     added = [[(len(base), *head - base) for base, head in questions] for questions in heats[1:3]]
     assert added == [[(1, "second"), (2, "late"), (2, "later"), (2, "slow")], [(3, "later"), (4, "slow")]]
+
+
+def test_the_results_compile_time_is_not_taken_from_a_worker_that_reused_its_switchs_caches():
+    compiled = set()
+
+    def start_up(on):
+        cold = "compile" in on and on not in compiled
+        compiled.add(on)
+        return 60 * cold
+
+    items = [item("bf16"), item("compile", needs=["bf16"])]
+    found, rows = explore(items, product({"bf16": 0.9, "compile": 0.5}), start_up=start_up)
+    assert enabled(found) == {"bf16", "compile"}
+    assert (found.best.compile_seconds, rows["compile"].compile_seconds) == pytest.approx((60, 60), abs=0.1)
+    assert found.best.steps_to_repay == pytest.approx(60 / 0.55, rel=0.01)
