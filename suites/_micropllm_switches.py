@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from models.micropllm.model import Config
     from models.micropllm.training import Trainer
 
+# From 4.0.0b19 on, its forward pass returns more values than torch 2.11 unpacks.
+_GET_FLASH4 = "with torch 2.11: pip install flash-attn-4==4.0.0b18 nvidia-cutlass-dsl==4.5.2"
+
 
 def _switch(default: Any, what: str) -> Any:
     return option(default, f"{what}; for reference only", workload=False)
@@ -45,7 +48,7 @@ def _no_flash_package(attention: str) -> str | None:
     if attention == "flash3" and stepbench.missing("flash_attn_interface"):
         return "FlashAttention-3 is not installed (build hopper/ of Dao-AILab/flash-attention)"
     if attention == "flash4" and not any(importlib.metadata.distributions(name="flash-attn-4")):
-        return "FlashAttention-4 is not installed (pip install flash-attn-4)"
+        return f"FlashAttention-4 is not installed ({_GET_FLASH4})"
     return None
 
 
@@ -91,7 +94,8 @@ def trainer(ctx: stepbench.Context[Any], config: Config, dtype: torch.dtype) -> 
     try:
         return Switchable(config, ctx.device, dtype, ctx.mark, Speedups(**changed(ctx.options)))
     except Unsupported as error:
-        raise stepbench.Skip(str(error)) from error
+        advice = f" ({_GET_FLASH4})" if ctx.options.attention == "flash4" else ""
+        raise stepbench.Skip(f"{error}{advice}") from error
 
 
 def _attention(kernel: str, claim: str = "2-3x on attention, 30% less memory") -> Switch:

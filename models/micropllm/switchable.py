@@ -107,7 +107,7 @@ def _claim_attention(name: str, config: Config, device: torch.device, dtype: tor
             F.scaled_dot_product_attention(q, q, q, is_causal=True).sum().backward()
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ImportError) as error:
+    except Exception as error:  # a package that does not match this torch can fail in any way
         case = f"heads of {config.head_size} channels in {dtype}"
         raise Unsupported(f"{name} attention does not run here on {case}: {error}") from error
 

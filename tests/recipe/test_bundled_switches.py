@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from torch.nn.attention import restore_flash_attention_impl
 from torch.profiler import profile
 
 import stepbench
+from models.micropllm import switchable
+from models.micropllm.model import Config
 from stepbench import options
-from suites import detector, micropllm
+from suites import _micropllm_switches, detector, micropllm
 
 GPU_SHAPE = {"width": "192", "n_heads": "2", "context": "256"}
 
@@ -77,6 +80,16 @@ def test_what_cannot_run_says_why(name, reason):
     assert reason in micropllm.train.unavailable(context(micropllm.train, name))
 
 
+def test_a_flashattention_4_that_torch_cannot_call_is_skipped_with_advice(monkeypatch):
+    def mismatched(*_, **__):
+        raise ValueError("too many values to unpack")
+
+    monkeypatch.setattr(switchable, "activate_flash_attention_impl", lambda _: None)
+    monkeypatch.setattr(switchable.F, "scaled_dot_product_attention", mismatched)
+    with pytest.raises(stepbench.Skip, match=r"too many values.*flash-attn-4==4"):
+        _micropllm_switches.trainer(context(micropllm.train, "attention_flash4"), Config(), torch.bfloat16)
+
+
 def test_other_variants_do_not_ignore_a_switch():
     reason = micropllm.train.unavailable(context(micropllm.train, "checkpointing", variant="tuned"))
     assert reason == "-u checkpointing is a switch of the reference variant alone"
@@ -96,6 +109,22 @@ def test_the_named_attention_kernel_is_the_only_one_that_runs(kernel):
         context(micropllm.train, f"attention_{kernel}", "checkpointing", device="cuda", **GPU_SHAPE)
     )
     assert [name for name, operator in operators.items() if operator in names] == [kernel]
+
+
+@pytest.mark.gpu
+def test_flashattention_4_replaces_pytorchs_own_kernels_and_gives_their_losses():
+    pytest.importorskip("flash_attn.cute")
+    flash2, flash4 = (
+        context(micropllm.train, f"attention_flash{n}", device="cuda", **GPU_SHAPE) for n in (2, 4)
+    )
+    own, expected = kernels(flash2), losses(micropllm.train, flash2)
+    try:
+        names, found = kernels(flash4), losses(micropllm.train, flash4)
+    finally:
+        restore_flash_attention_impl()
+    assert "pytorch_flash::" in own and "pytorch_flash::" not in names
+    assert "FlashAttentionForward" in names and "FlashAttentionBackward" in names
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.gpu
