@@ -27,6 +27,10 @@ class Row:
     results: Literal["same", "changed", "not checked"] = "not checked"
     how_to_enable: str = ""
     note: str = ""
+    shared_with: list[str] = field(default_factory=list)
+    """Switches that could only come and go with this one, so that `gain_in_combination` is theirs too."""
+    in_place_of: list[str] = field(default_factory=list)
+    """The alternatives that `gain_in_combination` is against."""
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
@@ -117,7 +121,11 @@ def _row(search: Search, item: Item) -> Row:
         return row
     reason = _measure(row, search, search.alone[item.name])
     if item.name in search.tried:
-        row.gain_in_combination = search.evidence.gain(*search.tried[item.name])
+        base, head = search.tried[item.name]
+        row.gain_in_combination = search.evidence.gain(base, head)
+        if row.gain_in_combination:
+            row.shared_with = search.menu.ordered(head - base - {item.name})
+            row.in_place_of = search.menu.ordered(base - head)
     if row.status == "measured" and not (reason or row.enabled):
         reason = _why_not(search, item, row.measured_gain)
     row.note = "; ".join(filter(None, (reason, item.note)))

@@ -27,6 +27,13 @@ def _name(row: Row) -> str:
     return row.name + "*" * bool(row.on_top_of)
 
 
+def _footnote(row: Row) -> str:
+    """What makes the gain in combination other than the switch's own."""
+    others = {"shared with": row.shared_with, "in place of": row.in_place_of}
+    parts = [f"{how} {' and '.join(names)}" for how, names in others.items() if names]
+    return f"^ {', '.join(parts)}" if parts else ""
+
+
 def _cells(row: Row) -> list[str]:
     if not (row.memory and row.memory_without):
         return [row.name, row.status, row.claimed_gain, *[units.NONE] * 6]
@@ -35,7 +42,7 @@ def _cells(row: Row) -> list[str]:
         "yes" if row.enabled else "no",
         row.claimed_gain,
         gain(row.measured_gain),
-        gain(row.gain_in_combination),
+        gain(row.gain_in_combination) + "^" * bool(_footnote(row)),
         f"{units.size(row.memory)} ({row.memory / row.memory_without - 1:+.0%})",
         f"{row.compile_seconds:.1f} s",
         units.NONE if row.steps_to_repay is None else _steps(math.ceil(row.steps_to_repay)),
@@ -57,7 +64,7 @@ def _notes(found: Findings) -> list[str]:
     said: dict[str, list[str]] = {}
     for row in _rows(found):
         top = f"* measured on top of {' and '.join(row.on_top_of)}" if row.on_top_of and row.memory else ""
-        for text in filter(None, (top, row.note)):
+        for text in filter(None, (top, _footnote(row), row.note)):
             said.setdefault(text, []).append(row.name)
     return [f"{', '.join(names)}: {text}" for text, names in said.items()]
 

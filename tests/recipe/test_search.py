@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from stepbench import environment
 from stepbench.catalog import Entry
 from stepbench.comparison import Comparison, Pair, Trial
 from stepbench.project import Project
@@ -14,6 +15,7 @@ from stepbench.recipe.findings import findings
 from stepbench.recipe.menu import Item, Menu
 from stepbench.recipe.search import Search
 from stepbench.record import Result
+from stepbench.report import recipe_views
 from stepbench.side import Side
 
 
@@ -109,6 +111,26 @@ def test_of_alternatives_the_best_is_kept_with_what_it_needs():
     assert rows["flash"].measured_gain.speed_up == pytest.approx(1 / 0.7, rel=0.01)
     assert rows["flash"].how_to_enable == "-u bf16=true -u attention=flash"
     assert rows["flash"].note == "cudnn was chosen instead"
+
+
+def test_a_gain_in_combination_says_whose_it_is():
+    items = [
+        item("fused"),
+        item("graph", "compile", needs=["fused"]),
+        item("compile", "compile"),
+        item("other"),
+    ]
+    found, rows = explore(items, product({"graph": 0.2, "compile": 0.5, "other": 0.9}))
+    assert rows["fused"].gain_in_combination.speed_up == pytest.approx(5, rel=0.01)
+    assert [(row.shared_with, row.in_place_of) for row in rows.values()] == [
+        (["graph"], []),
+        ([], []),
+        ([], ["graph"]),
+        ([], []),
+    ]
+    page = recipe_views.page(found, environment.describe(Project(Path.cwd())))
+    assert "fused: ^ shared with graph" in page and "compile: ^ in place of graph" in page
+    assert page.count(")^") == 2
 
 
 def test_changed_results_are_never_recommended_nor_small_changes_that_add_up():
