@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -83,10 +84,12 @@ def test_both_variants_learn_a_batch_alike():
     curves = []
     for speedups in (REFERENCE, TUNED):
         trainer = build(speedups, learning_rate=3e-3, warmup_steps=3)
-        curves.append([trainer.step(batch()).item() for _ in range(15)])
+        curves.append([trainer.step(batch()).item() for _ in range(60)])
     assert curves[1][:2] == pytest.approx(curves[0][:2], rel=1e-3)
-    assert curves[1][-1] == pytest.approx(curves[0][-1], rel=0.1)
-    assert curves[0][-1] < 0.85 * curves[0][0]
+    # From the third step on, the CPU's rounding alone moves a single loss by up to 15%.
+    assert fmean(curves[1][10:20]) == pytest.approx(fmean(curves[0][10:20]), rel=0.1)
+    for curve in curves:
+        assert fmean(curve[-20:]) < 0.85 * curve[0]
 
 
 @both
