@@ -1,7 +1,5 @@
 """D-FINE-S: its training step, and the criterion and the EMA alone. See docs/detector.md."""
 
-import itertools
-
 import stepbench
 from suites._parts.detector import steps, switches, training
 from suites._parts.detector.data import open_data
@@ -69,8 +67,8 @@ def criterion(ctx: stepbench.Context[CriterionOptions]) -> stepbench.Step:
 
     from models.detector import synthetic
     from models.detector.config import PRESETS, CriterionConfig
-    from models.detector.criterion import reference, terms, tuned
     from models.detector.targets import pad_targets
+    from suites._parts.detector.criterion import Captured, eager
 
     o, generator = ctx.options, torch.Generator().manual_seed(ctx.seed)
     config = CriterionConfig(loss=o.loss, suppress=synthetic.SUPPRESS, ignore_tags=synthetic.IGNORE_TAGS)
@@ -78,18 +76,10 @@ def criterion(ctx: stepbench.Context[CriterionOptions]) -> stepbench.Step:
     slots = len(pad_targets(targets, config).slot_groups)
     predictions = synthetic.predictions(PRESETS[o.model], o.batch_size, slots, ctx.device, generator)
 
-    def run() -> object:
-        ctx.mark("criterion")
-        if ctx.variant == "tuned":
-            losses = tuned.criterion(predictions, pad_targets(targets, config).to(ctx.device), config)
-        else:
-            losses = reference.criterion(predictions, targets, config)
-        loss = terms.total(losses)
-        ctx.mark("backward")
-        torch.autograd.grad(loss, list(itertools.chain(*predictions)))
-        return loss.detach()
-
-    return stepbench.Step(run=run, items=o.batch_size)
+    run = eager(ctx.variant, predictions, config, ctx.mark)
+    if ctx.variant == "tuned" and ctx.device.type == "cuda" and not ctx.profiling:
+        run = Captured(predictions, config, targets)
+    return stepbench.Step(run=lambda: run(targets), items=o.batch_size)
 
 
 @stepbench.benchmark(unit="update", variants=["reference", "tuned"], options=ModelOptions)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 import stepbench
 from stepbench import option
 from suites._parts.devices import dtype_of, no_compiler
-from suites._parts.parallel import in_buckets
+from suites._parts.parallel import parallel
 from suites._parts.tokens import LARGEST_VOCABULARY, TokenType, token_batches
 
 if TYPE_CHECKING:
-    from models.leire.model import Transformer
+    from models.leire.model import Recursive, Transformer
     from models.leire.training import LeireTrainer
     from models.micropllm.model import Config
 
@@ -78,13 +78,14 @@ def _model(ctx: stepbench.Context[Options], config: Config) -> Transformer:
 def _trainer(ctx: stepbench.Context[Options], model: Transformer) -> LeireTrainer:
     from models.leire.training import LeireTrainer, StockTrainer, TunedTrainer
 
-    arguments = model.to(ctx.device), dtype_of(_precision(ctx)), ctx.mark, ctx.options.loss_scale
+    model.to(ctx.device)
+    settings = dtype_of(_precision(ctx)), ctx.mark, ctx.options.loss_scale
     graphs = not ctx.profiling  # a graph hides its stages
     if ctx.variant == "stock":
-        return StockTrainer(*arguments, graphs=graphs)
+        return StockTrainer(model, *settings, graphs=graphs)
     if ctx.variant == "tuned":
-        return TunedTrainer(*arguments, graphs=graphs)
-    return LeireTrainer(*arguments)
+        return TunedTrainer(cast("Recursive", model), *settings, graphs=graphs)
+    return LeireTrainer(model, *settings)
 
 
 # Tokens are routed by rank, so a difference in the last bit can send another token through the stack.
@@ -126,5 +127,5 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
         precision=_precision(ctx),
         workload={"tokens": digest},
         metrics=metrics,
-        parallel=in_buckets(trainer, batches),
+        parallel=parallel(trainer, batches),
     )

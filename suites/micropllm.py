@@ -1,8 +1,9 @@
 """MicroPLLM's training step. See docs/micropllm.md."""
 
 import stepbench
-from suites._parts.micropllm import ddp, switches, training
+from suites._parts.micropllm import switches, training
 from suites._parts.micropllm.options import Options
+from suites._parts.parallel import parallel
 from suites._parts.tokens import token_batches
 
 
@@ -30,5 +31,5 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
         precision=training.product_precision(ctx),
         workload={"tokens": digest},
         metrics=steps.remarks,
-        parallel=ddp.parallel(steps.trainer, batches),
+        parallel=parallel(steps.trainer, batches),
     )

@@ -7,8 +7,10 @@ further apart than the plain variant's two seeds do, and with 3 if its loss fell
 import argparse
 import gc
 import json
+import multiprocessing
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -27,7 +29,7 @@ from suites._parts.detector.data import open_data
 BENCHMARKS: dict[str, Any] = {"micropllm": micropllm.train, "leire": leire.train, "detector": detector.train}
 VARIANTS = {
     "micropllm": ("reference", "tuned"),
-    "leire": ("dense", "gather"),
+    "leire": ("gather", "tuned"),
     "detector": ("reference", "tuned"),
 }
 SEEDS = (0, 1)
@@ -89,6 +91,9 @@ def _repeat(step: Callable[[], Any], count: int) -> list[float]:
 def _train(model: str, variant: str, seed: int, args: argparse.Namespace) -> list[float]:
     benchmark = BENCHMARKS[model]
     given = {"tokens": args.tokens, "images": args.images, "annotations": args.annotations, "feed": "tuned"}
+    given |= args.options
+    if model == "leire":
+        given["compile_on_cpu"] = "true"
     chosen = options.resolve(benchmark.options, args.size, given)
     ctx = stepbench.Context(device=args.device, options=chosen, size=args.size, variant=variant, seed=seed)
     lack = benchmark.unavailable and benchmark.unavailable(ctx)
@@ -116,6 +121,15 @@ def _train(model: str, variant: str, seed: int, args: argparse.Namespace) -> lis
         f"{model}/{variant}, seed {seed}: {smoothed[0]:.4f} to {smoothed[-1]:.4f} {remarks}", file=sys.stderr
     )
     return losses
+
+
+def _train_all(model: str, args: argparse.Namespace) -> list[Losses]:
+    """The plain variant's losses, and the fast one's."""
+    if not args.together:
+        return [[_train(model, name, seed, args) for seed in SEEDS] for name in VARIANTS[model]]
+    with ProcessPoolExecutor(2 * len(SEEDS), multiprocessing.get_context("spawn")) as pool:
+        runs = [[pool.submit(_train, model, name, seed, args) for seed in SEEDS] for name in VARIANTS[model]]
+        return [[run.result() for run in variant] for variant in runs]
 
 
 def _panel(curves: Curves) -> str:
@@ -159,7 +173,8 @@ def _save(results: list[Curves], args: argparse.Namespace) -> None:
     device = "a CPU"
     if args.device.type == "cuda":
         device = torch.cuda.get_device_name(args.device)
-    caption = f"size {args.size} on {device}, torch {torch.__version__}"
+    changes = "".join(f", {name}={value}" for name, value in args.options.items())
+    caption = f"size {args.size}{changes} on {device}, torch {torch.__version__}"
     losses = {c.model: dict(zip(VARIANTS[c.model], (c.plain, c.fast), strict=True)) for c in results}
     (args.out / "curves.json").write_text(json.dumps({"run": caption, "seeds": SEEDS, "losses": losses}))
     (args.out / "curves.svg").write_text(_plot(results, caption))
@@ -175,7 +190,10 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--size", choices=["full", "small", "smoke"], default="full")
     parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("-u", dest="options", action="append", default=[], metavar="OPTION=VALUE")
+    parser.add_argument("--together", action="store_true", help="give a model's four runs a process each")
     args = parser.parse_args(argv)
+    args.options = dict(option.partition("=")[::2] for option in args.options)
     if args.steps < WINDOWS:
         parser.error(f"--steps must be at least {WINDOWS}")
     if args.device.type == "cuda" and not torch.cuda.is_available():
@@ -192,7 +210,7 @@ def main(argv: list[str]) -> int:
     results = []
     for model in args.models:
         try:
-            plain, fast = ([_train(model, name, seed, args) for seed in SEEDS] for name in VARIANTS[model])
+            plain, fast = _train_all(model, args)
         except (stepbench.BadInput, stepbench.StepError) as error:
             print(f"error: {error}", file=sys.stderr)
             return 2

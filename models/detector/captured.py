@@ -1,5 +1,6 @@
 """The whole step as a CUDA graph, one for each image size and bucket, so the host launches it once."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from models.detector.denoising import DRAWS
 from models.detector.model import Detector
 from models.detector.targets import pad_targets
 from models.detector.training import Inputs, Speedups, Trainer, TrainingConfig
-from models.runtime.optimizers import GraphGuard
+from models.runtime.exchange import Exchange
+from models.runtime.graphs import Recording, without_host_calls
+from models.runtime.optimizers import GraphGuard, at_rates
 from models.runtime.precompile import precompile
 
 
@@ -59,10 +62,8 @@ class CapturedTrainer(Trainer):
     ) -> None:
         if not (speedups.static_shapes and speedups.fused_adamw):
             raise ValueError("a CUDA graph needs static shapes, the vectorised criterion and fused AdamW")
-        if dist.is_available() and dist.is_initialized():
-            raise ValueError("data-parallel ranks would capture at different steps: use Trainer")
         super().__init__(model, criterion, config, speedups)
-        self.graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Inputs]] = {}
+        self.graphs: dict[Shape, tuple[Recording, Inputs]] = {}
         self._images: dict[object, Tensor] = {}
         self._rates: list[Tensor] = []
         self._shares = [torch.zeros((), device=self.device) for _ in ("keep", "take")]
@@ -70,6 +71,13 @@ class CapturedTrainer(Trainer):
         self._stream = torch.cuda.Stream(self.device)
         # Nothing in the pool outlives a replay, so the graphs can share it and run in any order.
         self._pool = torch.cuda.graph_pool_handle()
+        self._joined = False
+
+    def join(self, exchange: Exchange) -> None:
+        if self.graphs:
+            raise RuntimeError("join the other ranks before the first step, which is captured")
+        super().join(exchange)
+        self._joined = True
 
     def step(self, batch: Batch) -> Tensor:
         inputs = self.transfer(batch)
@@ -89,12 +97,14 @@ class CapturedTrainer(Trainer):
 
     def capture(self, shapes: Iterable[Shape]) -> None:
         """Get ready for these shapes now. Any other is captured in the step that first meets it."""
+        if dist.is_available() and dist.is_initialized() and not self._joined:
+            raise ValueError("a graph leaves out DistributedDataParallel: call join, or use Trainer")
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         wanted = sorted(set(shapes) - set(self.graphs), key=lambda s: (s.images, s.capacity), reverse=True)
         if not self.graphs:
             self._adopt_optimiser()
         self._guard.check(self.optimiser)
-        with self._at_rates(self._rates):
+        with at_rates(self.optimiser, self._rates):
             self._capture({shape: self._blank(shape) for shape in wanted})
 
     def _adopt_optimiser(self) -> None:
@@ -106,29 +116,28 @@ class CapturedTrainer(Trainer):
         self._guard = GraphGuard(self.optimiser)
 
     def _capture(self, blanks: dict[Shape, Inputs]) -> None:
-        keep, take = self._shares
         for group in self.optimiser.param_groups:
             group["capturable"] = False
 
         # Compiling, choosing algorithms and making the optimiser's state cannot happen inside a capture.
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream), rehearsal(self):
+        with torch.cuda.stream(self._stream), rehearsal(self), without_host_calls():
             if blanks and not self.graphs and self.speedups.fused_kernels and kernels.available(self._loss):
                 # Junk is as safe as a step that has diverged: no kernel's output is an unchecked index.
                 precompile(kernels.__name__, lambda: self._backward(next(iter(blanks.values()))))
                 self.optimiser.zero_grad()
             for inputs in blanks.values():
-                self._backward(inputs)
-                self._update(keep, take)
+                self._on_device(inputs)
         for group in self.optimiser.param_groups:
             group["capturable"] = True
         for shape, inputs in blanks.items():
-            graph = torch.cuda.CUDAGraph()
-            # A loader's threads may go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                self._loss.copy_(self._backward(inputs))
-                self._update(keep, take)
-            self.graphs[shape] = graph, inputs
+            work = functools.partial(self._on_device, inputs)
+            self.graphs[shape] = Recording(work, self._stream, self._pool), inputs
+
+    def _on_device(self, inputs: Inputs) -> None:
+        with self._summing():
+            self._loss.copy_(self._backward(inputs, self._weight))
+        self._update(*self._shares)
 
     def _blank(self, shape: Shape) -> Inputs:
         """The tensors that a graph will read, holding for now images of noise with a box each."""

@@ -1,7 +1,9 @@
 """The whole detector: backbone, encoder, the choice of queries, decoder."""
 
 import functools
-from typing import NamedTuple
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -98,20 +100,22 @@ class Detector(nn.Module):
                 module.fused = fused
         return self
 
-    def forward(self, images: Tensor, noised: NoisedQueries | None = None) -> Predictions:
-        """`images` is [batch, 3, height, width], in [0, 1]."""
+    def forward(
+        self, images: Tensor, noised: NoisedQueries | None = None, call: Callable[..., Any] = operator.call
+    ) -> Predictions:
+        """`images` is [batch, 3, height, width], in [0, 1]. Each part is run as `call(part, *inputs)`."""
         check_image_size(self.config, *images.shape[2:])
-        maps = self.encoder(self.backbone(images))
+        maps = call(self.encoder, call(self.backbone, images))
         tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], 1)
         memory = Memory(tokens, *maps[0].shape[2:])
-        content, proposed_logits, proposed_boxes = self.proposals(memory)
+        content, proposed_logits, proposed_boxes = call(self.proposals, memory)
 
         x, boxes, visible = content.detach(), proposed_boxes.detach(), None
         if noised is not None:
             x = torch.cat([self.label_embedding(noised.labels), x], 1)
             boxes = torch.cat([noised.boxes, boxes], 1)
             visible = visibility(noised.groups, self.config.queries)
-        decoded = self.decoder(x, boxes, memory, visible)
+        decoded = call(self.decoder, x, boxes, memory, visible)
 
         sizes = [x.shape[1] - self.config.queries, self.config.queries]
         denoising, ordinary = zip(*(part.split(sizes, 2) for part in decoded), strict=True)

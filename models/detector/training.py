@@ -1,12 +1,13 @@
 """The training step: forward, criterion, backward, clipping, AdamW with warm-up, and the EMA."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from models.detector.casting import CastOnce
@@ -18,7 +19,8 @@ from models.detector.divergence import DivergenceWatch
 from models.detector.ema import ForeachEMA, LoopEMA
 from models.detector.model import Detector
 from models.detector.targets import PaddedTargets, bucket, pad_targets, send
-from models.runtime.optimizers import Groups, load_in_place, parameter_groups
+from models.runtime.exchange import Buckets, Exchange
+from models.runtime.optimizers import Groups, at_rates, load_in_place, parameter_groups
 
 Precision = Literal["bf16", "fp16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -71,7 +73,7 @@ def as_fractions(images: Tensor) -> Tensor:
 
 
 class Trainer:
-    """`model` holds the weights and `module` is what gets called: wrap that for data-parallel training."""
+    """`model` holds the weights and `module` is what gets called. For DDP, wrap that, or call `join`."""
 
     def __init__(
         self,
@@ -105,10 +107,23 @@ class Trainer:
         self.generator = torch.Generator(self.device).manual_seed(config.seed)
         self.watch = DivergenceWatch(self.device)
         self.steps = 0
+        self._summing: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._weight = 1.0
+
+    def join(self, exchange: Exchange) -> None:
+        """Have `step` train as one of the default process group's ranks, which start with equal weights."""
+        model = self.model
+        head = [model.decoder, model.label_embedding, model.proposals]
+        groups = [nn.ModuleList(head), model.encoder, model.backbone]
+        self._summing = Buckets([group.parameters() for group in groups], exchange).summing
+        # The criterion divides by the ranks' mean number of boxes. That already weighs every box alike,
+        # however many images a rank has, so the ranks get equal weights.
+        self._weight = 1 / dist.get_world_size()
 
     def step(self, batch: Batch) -> Tensor:
         """Train on one batch and return its loss. Raises `Diverged`, on a GPU possibly a step or two late."""
-        loss = self.backward(batch)
+        with self._summing():
+            loss = self.backward(batch, self._weight)
         self.update()
         return loss
 
@@ -121,7 +136,7 @@ class Trainer:
         """The second half: use the gradients and clear them."""
         self.mark("optimiser")
         rates, keep, take = self._advance()
-        with self._at_rates(rates):
+        with at_rates(self.optimiser, rates):
             self._update(keep, take)
         self.watch.check(wait=self.config.debug_nan)
 
@@ -199,19 +214,6 @@ class Trainer:
         self.steps += 1
         warmed = min(1, self.steps / max(1, self.config.warmup_steps))
         return [group["lr"] * warmed for group in self.optimiser.param_groups], *self.ema.advance()
-
-    @contextmanager
-    def _at_rates(self, rates: Sequence[float | Tensor]) -> Iterator[None]:
-        """Each group's `lr` is put back afterwards, as many schedulers compute the next from the last."""
-        groups = self.optimiser.param_groups
-        scheduled = [group["lr"] for group in groups]
-        for group, rate in zip(groups, rates, strict=True):
-            group["lr"] = rate
-        try:
-            yield
-        finally:
-            for group, rate in zip(groups, scheduled, strict=True):
-                group["lr"] = rate
 
     # These two are all of the step's work on the device, and are what a CUDA graph records.
 

@@ -60,10 +60,20 @@ class Recursive(Transformer):
 
     def forward(self, inputs: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits for token ids [batch, time], or with `targets` their loss, the routers' included."""
-        batch, time = inputs.shape
-        first, *shared, last = self.blocks
+        x, router_loss = self.recur(self.begin(inputs))
+        if targets is None:
+            return self.lm_head(self._last_hidden(x))
+        return self.end(x, targets) + router_loss
+
+    def begin(self, inputs: Tensor) -> Tensor:
+        time = inputs.shape[1]
+        return self.run([self.blocks[0]], self.tok_emb(inputs), self.cos[:time], self.sin[:time])
+
+    def recur(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The stream after all passes through the shared stack, and the routers' weighted loss."""
+        batch, time = x.shape[:2]
+        _, *shared, _ = self.blocks
         rope = self.cos[:time], self.sin[:time]
-        x = self.run([first], self.tok_emb(inputs), *rope)
         survivors = torch.arange(time, device=x.device).expand(batch, time)
         router_losses = []
         for router, kept in zip(self.routers, capacities(time), strict=True):
@@ -77,10 +87,14 @@ class Recursive(Transformer):
                 x = x + gates * self.run(shared, x, *rope)
             else:
                 x = self.recurse(shared, x, gates, survivors)
-        x = self.ln_f(self.run([last], x, *rope))
-        if targets is None:
-            return self.lm_head(x)
-        return self.token_loss(x, targets) + ROUTER_LOSS_WEIGHT * torch.stack(router_losses).mean()
+        return x, ROUTER_LOSS_WEIGHT * torch.stack(router_losses).mean()
+
+    def end(self, x: Tensor, targets: Tensor) -> Tensor:
+        return self.token_loss(self._last_hidden(x), targets)
+
+    def _last_hidden(self, x: Tensor) -> Tensor:
+        time = x.shape[1]
+        return self.ln_f(self.run([self.blocks[-1]], x, self.cos[:time], self.sin[:time]))
 
     def token_loss(self, x: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(self.lm_head(x), targets)

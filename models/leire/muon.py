@@ -11,8 +11,12 @@ from torch import Tensor
 class BatchedMuon(torch.optim.Muon):
     """`torch.optim.Muon`, with its settings and its state, taking all matrices of one shape together.
 
-    PyTorch's launches about 25 small kernels for each matrix, and this one as many for each shape.
+    PyTorch's launches about 25 small kernels for each matrix, and this one as many for each shape. `lr` may
+    be a tensor on the device.
     """
+
+    found_inf: Tensor | None = None
+    """While this holds 1, a step changes nothing. Fused AdamW has the same."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -31,18 +35,21 @@ class BatchedMuon(torch.optim.Muon):
             if "momentum_buffer" not in self.state[parameter]:
                 self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         momenta = [self.state[parameter]["momentum_buffer"] for parameter in parameters]
-        gradients = [parameter.grad for parameter in parameters]
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        directions: Any = momenta
-        if group["nesterov"]:
-            directions = torch._foreach_lerp(gradients, momenta, group["momentum"])
-        updates = _orthogonalise(torch.stack(directions).bfloat16(), group)
+        gradients = torch.stack([parameter.grad for parameter in parameters])
+        old = torch.stack(momenta)
+        new = old.lerp(gradients, 1 - group["momentum"])
+        direction = gradients.lerp(new, group["momentum"]) if group["nesterov"] else new
         # A foreach call is one launch only where the types and the strides agree.
-        updates = updates.to(parameters[0].dtype, memory_format=torch.contiguous_format)
-        rate = float(group["lr"])
+        updates = _orthogonalise(direction.bfloat16(), group)
+        updates = updates.to(old.dtype, memory_format=torch.contiguous_format)
+        rate = group["lr"]
+        if self.found_inf is not None:
+            finite = self.found_inf == 0
+            new, updates, rate = new.where(finite, old), updates.where(finite, 0), rate * finite
         gain = _gain(*parameters[0].shape, adjustment=group["adjust_lr_fn"])
+        torch._foreach_copy_(momenta, new.unbind())
         torch._foreach_mul_(parameters, 1 - rate * group["weight_decay"])
-        torch._foreach_add_(parameters, updates.unbind(), alpha=-rate * gain)
+        torch._foreach_add_(parameters, updates.mul_(-rate * gain).unbind())
 
 
 def _orthogonalise(x: Tensor, group: dict[str, Any]) -> Tensor:

@@ -1,7 +1,8 @@
 """What the trainers need around `torch.optim`: groups by name, resuming, and safety under a CUDA graph."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -79,6 +80,37 @@ def _new_home(key: str, value: Tensor, parameter: Tensor, group: dict[str, Any])
     return torch.empty_like(value)
 
 
+class DeviceRates:
+    """Each group's `lr` as a tensor on the device, from which a graph can read a new one at each replay."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self.tensors = [torch.zeros((), device=device) for _ in optimizer.param_groups]
+        self._sent = [0.0] * len(self.tensors)
+
+    def send(self) -> None:
+        """Only a change is sent. A capture follows a step at the same rates, so no rate is built into it."""
+        for index, group in enumerate(self._optimizer.param_groups):
+            rate = float(group["lr"])
+            if rate != self._sent[index]:
+                self.tensors[index].fill_(rate)
+                self._sent[index] = rate
+
+
+@contextmanager
+def at_rates(optimizer: Optimizer, rates: Sequence[float | Tensor]) -> Iterator[None]:
+    """Each group's `lr` is put back afterwards, as many schedulers compute the next from the last."""
+    groups = optimizer.param_groups
+    scheduled = [group["lr"] for group in groups]
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate
+    try:
+        yield
+    finally:
+        for group, rate in zip(groups, scheduled, strict=True):
+            group["lr"] = rate
+
+
 class GraphGuard:
     """What a CUDA graph of an optimiser's step has built in. A replay would ignore a change to any of it."""
 
@@ -97,13 +129,16 @@ class GraphGuard:
             )
         if _fixed_settings(optimizer) != self._settings:
             raise RuntimeError(
-                "betas, eps or weight_decay changed after the step was captured, and a graph follows only "
-                "lr; give OneCycleLR or CyclicLR cycle_momentum=False, or train without graphs"
+                "betas, momentum, eps or weight_decay changed after the step was captured, and a graph "
+                "follows only lr; give OneCycleLR or CyclicLR cycle_momentum=False, or train without graphs"
             )
 
 
 def _fixed_settings(optimizer: Optimizer) -> list[object]:
-    return [(*group["betas"], group["eps"], group["weight_decay"]) for group in optimizer.param_groups]
+    return [
+        (*group.get("betas", ()), group.get("momentum"), group["eps"], group["weight_decay"])
+        for group in optimizer.param_groups
+    ]
 
 
 def _parameter_places(optimizer: Optimizer) -> list[object]:

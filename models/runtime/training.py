@@ -1,12 +1,14 @@
 """The training loop of the language models: accumulate micro-batches, clip, update."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from models.runtime.graphs import afterwards
 from models.runtime.optimizers import load_in_place
 
 MAX_GRAD_NORM = 1.0
@@ -74,11 +76,14 @@ class Trainer:
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         if self.scaler.is_enabled():
-            self.scaled_steps += 1
-            self._overflows = self._overflows + ~norm.isfinite()
+            afterwards(functools.partial(self._count_scaled_step, ~norm.isfinite()))
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=not self.keeps_gradients)
+
+    def _count_scaled_step(self, overflowed: Tensor) -> None:
+        self.scaled_steps += 1
+        self._overflows = self._overflows + overflowed
 
     def skipped_steps(self) -> int:
         """How many of this trainer's `scaled_steps` overflowed fp16, so that their update was left out."""

@@ -49,6 +49,11 @@ class Parallel:
     """Applies the gradients and clears them."""
     ddp_arguments: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """For DistributedDataParallel, such as `{"find_unused_parameters": True}`."""
+    join: Callable[[Callable[[torch.Tensor, bool], None], float], object] | None = field(
+        default=None, kw_only=True
+    )
+    """For a step that sums its own gradients, as one in a CUDA graph must. It is called once, with
+    `exchange(bucket, last)` and this rank's share of all items. The step's `run` is then timed, unwrapped."""
 
 
 @dataclass(frozen=True)

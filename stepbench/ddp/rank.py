@@ -174,6 +174,8 @@ class _Rank:
 
         def one(slow: bool) -> tuple[float, float]:
             self.link.begin(f"trying a micro-batch of {size}", slow=slow)
+            if step.join:  # whose parts would run without its graph, and far slower
+                return self._advance(lambda: self.brake.run(self.session.step.run)) / share.accum, 0
             passes_seconds = self._advance(lambda: self.brake.run(passes))
             update_seconds = self._advance(lambda: self.brake.run(step.update))
             return passes_seconds / share.accum, update_seconds

@@ -1,4 +1,4 @@
-"""One rank's copy of a step under DistributedDataParallel."""
+"""One rank's copy of a step under DistributedDataParallel, or summing its own gradients."""
 
 import math
 import statistics
@@ -48,6 +48,18 @@ def _spread_over_ranks(values: Tensor) -> float:
     ends = torch.stack([values, -values]).nan_to_num_(math.inf, math.inf, math.inf)
     dist.all_reduce(ends, dist.ReduceOp.MAX)
     return ends.sum(0).max().item()
+
+
+def _broadcast(weights: Tensor) -> None:
+    first = weights.contiguous()
+    dist.broadcast(first, 0)
+    weights.copy_(first)
+
+
+def _scalar(loss: object, whose: str) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise BadInput(f"{whose} must return its weighted loss, as a tensor")
+    return loss.detach().reshape(())
 
 
 class Brake:
@@ -101,9 +113,16 @@ class Replica:
             )
         # Gradients are summed, so a micro-batch weighs its share of all ranks' items.
         self.weight = step.items / self._accum / self.items
-        arguments = {"broadcast_buffers": False, **self._parts.ddp_arguments}
-        self._wrapper = DistributedDataParallel(self._parts.module, **arguments)
-        self._wrapper.register_comm_hook(None, self._sum)
+        self._run = step.run
+        self._started: list[torch.futures.Future[Tensor]] = []
+        if self._parts.join:
+            for parameter in self._parts.module.parameters():
+                _broadcast(parameter.detach())
+            self._parts.join(self._exchange, step.items / self.items)
+        else:
+            arguments = {"broadcast_buffers": False, **self._parts.ddp_arguments}
+            self._wrapper = DistributedDataParallel(self._parts.module, **arguments)
+            self._wrapper.register_comm_hook(None, self._sum)
         if ctx.rank:  # or dropout, and data drawn as the step runs, would be the same on every rank
             seed = int(np.random.SeedSequence([ctx.seed, ctx.rank]).generate_state(1)[0])
             seed_everything(seed)
@@ -112,36 +131,53 @@ class Replica:
         """One optimiser step. What the ranks return adds up to the loss of the joined batch."""
         self.stamps = []
         self._rounds = 0
-        losses = []
         self._brake.start()
         with self._timing_own_collectives():
-            # Only a rank's last backward pass communicates, so the ranks' counts need not agree.
-            for _ in range(self._accum - 1):
-                with self._wrapper.no_sync():
-                    losses.append(self._accumulate())
-            losses.append(self._accumulate())
-            if self._rounds == 1:
-                self._stamp()
-            else:
-                self._odd_steps += 1
-                self.stamps = []
-            self._brake.start()
-            self._parts.update()
+            loss = self._own_step() if self._parts.join else self._wrapped_step()
         self._brake.pay()
+        return loss
+
+    def _own_step(self) -> Tensor:
+        loss = self._run()
+        if not self._rounds or self._started:
+            raise BadInput("after Parallel's join, run must give exchange each bucket, and mark the last")
+        return _scalar(loss, "after Parallel's join, run")
+
+    def _wrapped_step(self) -> Tensor:
+        losses = []
+        # Only a rank's last backward pass communicates, so the ranks' counts need not agree.
+        for _ in range(self._accum - 1):
+            with self._wrapper.no_sync():
+                losses.append(self._accumulate())
+        losses.append(self._accumulate())
+        if self._rounds == 1:
+            self._stamp()
+        else:
+            self._odd_steps += 1
+            self.stamps = []
+        self._brake.start()
+        self._parts.update()
         return torch.stack(losses).sum()
 
     def _accumulate(self) -> Tensor:
-        loss = self._parts.accumulate(self._wrapper, self.weight)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise BadInput("Parallel's accumulate must return its weighted loss, as a tensor")
-        return loss.detach().reshape(())
+        return _scalar(self._parts.accumulate(self._wrapper, self.weight), "Parallel's accumulate")
+
+    def _exchange(self, bucket: Tensor, last: bool) -> None:
+        self._started.append(self._start_sum(bucket, last))
+        if last:
+            while self._started:
+                self._started.pop().wait()
+            self._stamp()
+            self._brake.start()
 
     def _sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        return self._start_sum(bucket.buffer(), bucket.is_last())
+
+    def _start_sum(self, gradients: Tensor, last: bool) -> torch.futures.Future[Tensor]:
         self._brake.pay()
-        if bucket.is_last():
+        if last:
             self._rounds += 1
             self._stamp()
-        gradients = bucket.buffer()
         sent = gradients.to(self._sent_as(gradients))
         summed = dist.all_reduce(sent, async_op=True).get_future()
         if sent is gradients:
@@ -220,8 +256,12 @@ class Replica:
         if spread == math.inf:
             return None, f"the parameter {worst} is not finite"
         advice = "accumulate must call the wrapper that it is given, once, and not the model or its blocks"
+        if self._parts.join:
+            advice = "every gradient must lie in a bucket that run gives to exchange"
         if spread:
-            cause = advice if self._odd_steps else "something changes it apart from the summed gradients"
+            cause = advice
+            if not (self._odd_steps or self._parts.join):
+                cause = "something changes it apart from the summed gradients"
             return spread, f"the ranks' weights differ: weight_spread is {spread:.3g}, in {worst}; {cause}"
         if self._odd_steps:
             return spread, f"{self._odd_steps} step(s) did not have exactly one all-reduce round; {advice}"

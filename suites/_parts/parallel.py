@@ -13,17 +13,14 @@ if TYPE_CHECKING:
     from models.runtime.training import Trainer
 
 
-def micro_batches(trainer: Trainer, batches: Iterator[Tensor]) -> Iterator[Tensor]:
-    for batch in batches:
-        yield from trainer.transfer(batch)
+def parallel(trainer: Trainer, batches: Iterator[Tensor]) -> stepbench.Parallel:
+    from models.runtime.captured import CapturedTrainer
 
-
-def in_buckets(trainer: Trainer, batches: Iterator[Tensor]) -> stepbench.Parallel:
-    """The wrapper sums the gradient bucket by bucket, while the backward pass goes on."""
-    tokens = micro_batches(trainer, batches)
+    tokens = (micro_batch for batch in batches for micro_batch in trainer.transfer(batch))
 
     def accumulate(module: nn.Module, weight: float) -> Tensor:
         trainer.module = module
         return trainer.accumulate(next(tokens), weight)
 
-    return stepbench.Parallel(cast("nn.Module", trainer.module), accumulate, trainer.update)
+    join = trainer.join if isinstance(trainer, CapturedTrainer) else None
+    return stepbench.Parallel(cast("nn.Module", trainer.module), accumulate, trainer.update, join=join)

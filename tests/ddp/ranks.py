@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo
 import torch.distributed as dist
@@ -14,11 +15,12 @@ import torch.distributed as dist
 import stepbench
 from models.detector import synthetic
 from models.detector.data.batch import Target
-from models.micropllm.tuned.paths import shared_obstacles
+from models.runtime.captured import CapturedTrainer
 from stepbench.core import options
 from stepbench.ddp.joining import as_own_host, join, loopback
 from stepbench.ddp.replica import Replica
 from suites import detector, leire, micropllm
+from tests.micropllm.simulated_graphs import simulate_graphs
 
 CPU = torch.device("cpu")
 SPLITS = {2: [(3, 1), (1, 4)], 3: [(4, 3), (4, 2), (3, 1)]}
@@ -49,12 +51,25 @@ def language_model(variant, device, micro_batch, accum, given=None, **placed):
 
 def spying(step, gradients):
     """The step, which also keeps the gradient that each update is given."""
+    parts, homes = step.parallel, []
+
+    def trained():
+        return [p.grad for p in parts.module.parameters() if p.requires_grad]
 
     def update():
-        gradients.append(flat(p.grad for p in step.parallel.module.parameters() if p.requires_grad))
-        step.parallel.update()
+        gradients.append(flat(trained()))
+        parts.update()
 
-    return replace(step, parallel=replace(step.parallel, update=update))
+    def join(exchange, share):
+        def spy(bucket, last):
+            exchange(bucket, last)
+            if last:
+                homes[:] = homes or trained()  # a replay leaves each `grad` None, and fills the same memory
+                gradients.append(flat(homes))
+
+        parts.join(spy, share)
+
+    return replace(step, parallel=replace(parts, update=update, join=parts.join and join))
 
 
 def joined_batch(variant, device, rank, world, given=None, **sending):
@@ -86,10 +101,17 @@ def overflow(variant, device, rank, world):
     ctx, step = language_model(variant, device, 2, 1, {"precision": "fp16"}, rank=rank, shares=(2,) * world)
     moved, parts = [], step.parallel
 
-    def accumulate(module, weight):
-        return parts.accumulate(module, 1e30 if len(moved) == 1 and rank == world - 1 else weight)
+    def is_due():
+        return len(moved) == 1 and rank == world - 1
 
-    replica = Replica(replace(step, parallel=replace(parts, accumulate=accumulate)), ctx)
+    def accumulate(module, weight):
+        return parts.accumulate(module, 1e30 if is_due() else weight)
+
+    def join(exchange, share):
+        parts.join(lambda bucket, last: exchange(bucket.add_(torch.inf if is_due() else 0), last), share)
+
+    changed = replace(parts, accumulate=accumulate, join=parts.join and join)
+    replica = Replica(replace(step, parallel=changed), ctx)
     for _ in range(3):
         before = flat(parts.module.parameters())
         replica.step()
@@ -106,27 +128,18 @@ def mixed_precisions(rank):
     return None
 
 
-def paths_to_avoid(rank):
-    """Rank 0 has a Hopper card and the others have not. Then the last cannot compile either."""
-    own = {"hopper": "no Hopper"} if rank else {}
-    first = shared_obstacles(own)
-    if rank == dist.get_world_size() - 1:
-        own["compiled"] = "no Triton"
-    return [first, shared_obstacles(own)]
-
-
-def boxless_rank(variant, device, rank):
+def boxless_rank(variant, device, rank, world):
     """Rank 0 has three images and no box. DDP's usual mean of the ranks' gradients is the yardstick."""
     if rank == 0:
         empty = Target(torch.zeros(0, dtype=torch.long), torch.zeros(0, 4))
         synthetic.targets = lambda images, generator: [empty] * images
-    shares = (3, 2)
+    shares = (3, 2, 4)[:world]
     given = {"batch_size": str(shares[rank]), "precision": "fp32", "allow_tf32": "false"}
     chosen = options.resolve(detector.train.options, "smoke", given)
     ctx = stepbench.Context(device=device, options=chosen, variant=variant, rank=rank, shares=shares)
     ours, unwrapped = [], detector.train(replace(ctx, shares=(1,))).parallel
     unwrapped.accumulate(unwrapped.module, 1.0)
-    mean = flat(p.grad for p in unwrapped.module.parameters() if p.requires_grad) / 2
+    mean = flat(p.grad for p in unwrapped.module.parameters() if p.requires_grad) / world
     dist.all_reduce(mean)
     replica = Replica(spying(detector.train(ctx), ours), ctx)
     losses = [replica.step().item() for _ in range(2)]
@@ -165,14 +178,18 @@ def experiments(device, rank, world):
     found = {variant: joined_batch(variant, device, rank, world) for variant in variants}
     found["bf16 gradients"] = joined_batch("tuned", device, rank, world, bf16_gradients=True)
     found["overflow"] = [overflow(variant, device, rank, world) for variant in variants]
-    if world == 2:
-        found["detector"] = [boxless_rank(variant, device, rank) for variant in variants[:2]]
+    if world == 2 or device != CPU:
+        found["detector"] = [boxless_rank(variant, device, rank, world) for variant in variants[:2]]
     if device != CPU:
-        given = {"kernels": "plain" if rank else "hopper"}
         if torch.cuda.get_device_capability(device)[0] == 9:
-            found["hopper beside plain"] = joined_batch("tuned", device, rank, world, given)
+            given = {"kernels": ("hopper", "portable", "plain")[rank]}
+            found["mixed paths"] = joined_batch("tuned", device, rank, world, given)
         return found
-    found |= {"mixed precisions": mixed_precisions(rank), "paths": paths_to_avoid(rank)}
+    with pytest.MonkeyPatch.context() as patch:
+        simulate_graphs(patch)
+        patch.setattr(CapturedTrainer, "_graphs", property(lambda _: True, lambda *_: None), raising=False)
+        found["replayed"] = joined_batch("tuned", device, rank, world)
+    found |= {"mixed precisions": mixed_precisions(rank)}
     faults = ("none", "bypass", "bypass on the same data", "one bit", "nan")
     return found | {fault: toy(rank, fault) for fault in faults}
 
@@ -185,10 +202,10 @@ def one_rank(device, backend, rank, world, folder):
     dist.destroy_process_group()
 
 
-def main(folder, device, backend):
+def main(folder, device, backend, *worlds):
     os.environ.update(loopback())
     fork = multiprocessing.get_context("fork").Process
-    for world in SPLITS:
+    for world in map(int, worlds):
         processes = [fork(target=one_rank, args=(device, backend, n, world, folder)) for n in range(world)]
         for process in processes:
             process.start()
@@ -197,4 +214,4 @@ def main(folder, device, backend):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), torch.device(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), torch.device(sys.argv[2]), *sys.argv[3:])

@@ -10,11 +10,12 @@ HERE = Path(__file__).resolve().parent
 SKIPPED_TOGETHER = {"moved": [True, False, True], "check": [0, None]}
 
 
-def run_ranks(folder, device, backend="gloo"):
+def run_ranks(folder, device, backend="gloo", worlds=(2, 3)):
     """Each rank's findings, by the number of ranks."""
     environment = os.environ | {"PYTHONPATH": str(HERE.parent.parent), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, HERE / "ranks.py", folder, device, backend], env=environment, check=True)
-    return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in (2, 3)}
+    command = [sys.executable, HERE / "ranks.py", folder, device, backend, *map(str, worlds)]
+    subprocess.run(command, env=environment, check=True)
+    return {n: [json.loads((folder / f"{n}-{rank}.json").read_text()) for rank in range(n)] for n in worlds}
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +24,11 @@ def found(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_ranks_that_share_a_card_train_as_one_process_does(tmp_path, backend):
+@pytest.mark.parametrize(("backend", "world"), [("gloo", 2), ("nccl", 2), ("nccl", 3)])
+def test_ranks_that_share_a_card_train_as_one_process_does(tmp_path, backend, world):
     """MicroPLLM is in bf16 here, and `tuned` replays its graphs."""
-    names = ("reference", "tuned", "gather", "bf16 gradients", "hopper beside plain")
-    for ranks in run_ranks(tmp_path, "cuda:0", backend).values():
+    names = ("reference", "tuned", "gather", "bf16 gradients", "mixed paths")
+    for ranks in run_ranks(tmp_path, "cuda:0", backend, [world]).values():
         for rank in ranks:
             for variant in (rank[name] for name in names if name in rank):
                 assert max(variant["errors"]) < 0.02
@@ -35,9 +36,10 @@ def test_ranks_that_share_a_card_train_as_one_process_does(tmp_path, backend):
             assert rank["overflow"] == 3 * [SKIPPED_TOGETHER]
             for variant in rank.get("detector", []):
                 assert variant["check"] == [0, None] and min(variant["losses"]) > 0
+                assert variant["error"] < 0.02
 
 
-@pytest.mark.parametrize("variant", ["reference", "tuned", "gather"])
+@pytest.mark.parametrize("variant", ["reference", "tuned", "replayed", "gather"])
 @pytest.mark.parametrize("world", [2, 3])
 def test_unequal_ranks_get_the_gradient_of_the_joined_batch_in_one_round(found, world, variant):
     for rank in found[world]:
@@ -65,14 +67,6 @@ def test_bf16_gradients_are_half_the_size_and_leave_the_weights_equal(found):
         assert 1e-4 < halved["errors"][0] < 2**-7  # a few roundings of 2 ** -9 each
         assert halved["check"] == [0, None]
         assert 2 * halved["sent"] == rank["tuned"]["sent"] and halved["all_reduce"] > 0
-
-
-def test_unlike_cards_agree_on_paths_that_can_exchange_gradients(found):
-    assert [rank["paths"][0] for rank in found[2]] == [
-        {"hopper": "no Hopper on rank 1"},
-        {"hopper": "no Hopper"},
-    ]
-    assert [sorted(rank["paths"][1]) for rank in found[3]] == [["compiled"], *2 * [["compiled", "hopper"]]]
 
 
 def test_the_detector_trains_with_a_rank_that_has_no_boxes(found):

@@ -4,10 +4,8 @@ Nothing is launched, so this needs no GPU and says nothing of a kernel's results
 """
 
 import re
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -95,6 +93,29 @@ def test_the_detectors_kernels_compile_for_every_card(capability, detector_launc
     assert {kernel.name for kernel in compiled} == kernels_in(MODELS / "detector")
 
 
+def with_every_tile(self, *arguments, **options):
+    for choice in self.configs:
+        self.fn.run(*arguments, **options, **choice.all_kwargs())
+
+
+@pytest.mark.parametrize("capability", SHARED)
+def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypatch, tmp_path):
+    dtype = torch.float16 if capability < 80 else torch.bfloat16
+    trainer = Tuned(Config(n_layers=1, context=16), CPU, dtype, path="portable")
+    monkeypatch.setattr(torch, "addmm", lambda *_, **__: None)  # only a GPU's gives fp32
+    monkeypatch.setattr(triton.runtime.Autotuner, "run", with_every_tile)
+    launches = launches_of(lambda: trainer.step(torch.zeros(1, 1, 17, dtype=torch.long)), monkeypatch)
+    distinct = {
+        (launch[0].fn, launch[2].get("TILE"), launch[2].get("num_warps")): launch for launch in launches
+    }
+    compiled = compile_for(capability, distinct.values(), monkeypatch, tmp_path)
+
+    assert {kernel.name for kernel in compiled} == kernels_in(MODELS / "micropllm/tuned/portable")
+    for kernel in compiled:
+        assert not re.search("wgmma|cp.async.bulk", kernel.asm["ptx"])
+        assert kernel.metadata.shared <= 64 * 1024
+
+
 def test_micropllms_kernels_compile_for_hopper(monkeypatch, tmp_path):
     if not is_known_triton_release():
         pytest.skip(f"they claim only Triton {TRITON_RELEASE}")
@@ -105,15 +126,11 @@ def test_micropllms_kernels_compile_for_hopper(monkeypatch, tmp_path):
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132)
     )
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
-    monkeypatch.setattr(trainer.model.ops.parameters, "_side_stream", mock.Mock())
     launches = launches_of(lambda: trainer.step(torch.zeros(1, 1, 257, dtype=torch.long)), monkeypatch)
     compiled = compile_for(90, launches, monkeypatch, tmp_path)
 
-    in_triton = kernels_in(MODELS / "micropllm")
-    assert {kernel.name for kernel in compiled} > in_triton
-    in_gluon = [kernel for kernel in compiled if kernel.name not in in_triton]
+    assert {kernel.name for kernel in compiled} > kernels_in(MODELS / "micropllm/tuned/kernels")
+    in_gluon = [kernel for kernel in compiled if kernel.name not in kernels_in(MODELS / "micropllm")]
     assert len(in_gluon) >= 8
     for kernel in in_gluon:
         assert "wgmma.mma_async" in kernel.asm["ptx"]

@@ -1,13 +1,16 @@
 """The parts of the tuned step, each against what it replaces."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from models.leire import loss
+from models.leire import loss, model
 from models.leire.muon import BatchedMuon
+from models.leire.training import LeireTrainer, TunedTrainer
+from tests.micropllm.simulated_graphs import simulate_graphs
 
 
 def distance(a, b):
@@ -56,3 +59,31 @@ def test_batched_muon_takes_pytorchs_steps_and_its_state(settings):
     # Both iterate in bf16, where the order of a sum can move a result by one step of 0.8%.
     for a, b, origin in zip(ours[:-1], theirs, start, strict=False):
         assert distance(a - origin, b - origin) < 0.01
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_captured_step_skips_overflows_and_follows_schedules_as_the_eager_one(device, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda stage, **_: stage)
+    if device == "cpu":
+        simulate_graphs(monkeypatch)
+    config = replace(model.PRESETS["small"], vocab_size=64)
+    batch = torch.randint(64, (2, 2, 25), generator=torch.Generator().manual_seed(0))
+    found = []
+    for kind, trainer_kind in ((model.Gather, LeireTrainer), (model.ChunkedGather, TunedTrainer)):
+        torch.manual_seed(0)
+        trainer = trainer_kind(kind(config).to(device), torch.float16)
+        trainer._graphs = True
+        parts = trainer.optimizers.muon, trainer.optimizers.adamw
+        schedules = [torch.optim.lr_scheduler.ExponentialLR(part, 1.5) for part in parts]
+        losses = []
+        for step in range(7):
+            scale = 2.0**60 if step in (2, 3) else 2.0**10
+            trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": scale})
+            losses.append(trainer.step(batch).item())
+            for schedule in schedules:
+                schedule.step()
+        assert trainer.skipped == [False, False, True, True, False, False, False]
+        assert (trainer.optimizers.updates, trainer.skipped_steps()) == (5, 2)
+        found.append([losses[0] - value for value in losses])
+    assert trainer._recording
+    assert found[1] == pytest.approx(found[0], rel=0.03)

@@ -16,12 +16,20 @@ def tensors(values):
     return [value for value in tree_leaves(values) if torch.is_tensor(value)]
 
 
-class Graph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.before = [], {}
+class Noting(TorchDispatchMode):
+    """Has no state, as autograd puts the old mode back after a hook that has begun a new capture."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return Graph.open.note(func, args, kwargs)
+
+
+class Graph:
+    open = None
+
+    def __init__(self):
+        self.calls, self.before = [], {}
+
+    def note(self, func, args, kwargs):
         assert func is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a value"
         given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
         for storage in (tensor.untyped_storage() for tensor in tensors(given)):
@@ -45,7 +53,8 @@ class Graph(TorchDispatchMode):
 
 @contextmanager
 def capturing(graph, *_, **__):
-    with graph:
+    Graph.open = graph
+    with Noting():
         yield
     for storage, content in graph.before.values():
         storage.copy_(content)

@@ -27,7 +27,8 @@ def test_curves_that_do_not_fall_prove_nothing():
 
 
 @pytest.mark.slow
-def test_it_records_every_loss_and_draws_four_lines_a_model(real_data, tmp_path):
+def test_it_records_every_loss_and_draws_four_lines_a_model(real_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.compile", lambda stage, **_: stage)
     data = {"tokens": "tokens/train.bin", "images": "coco/images", "annotations": "coco/instances.json"}
     flags = [f"--{name}={real_data / path}" for name, path in data.items()]
     small = ["--size=smoke", "--device=cpu", "--steps=20", "--models", "micropllm", "leire"]

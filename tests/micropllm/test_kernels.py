@@ -17,6 +17,7 @@ from models.micropllm.model import Config
 from models.micropllm.tuned import TunedMicroPLLM, plain
 from models.micropllm.tuned.model import kernels_lack
 from models.micropllm.tuned.weights import Span
+from tests.micropllm.test_tuned import assert_same_gradients, batches, pair
 
 triton = pytest.importorskip("triton")
 
@@ -202,6 +203,25 @@ def test_clip_and_update_against_torch_optim(kernels):
         kernels.clip_and_update(weights, grad, *state, spans)
         torch.testing.assert_close(weights, wanted.detach(), rtol=5e-7, atol=1e-9)
         assert not grad.any()
+
+
+@gpu_or_interpreter
+def test_an_update_that_is_skipped_only_clears_the_gradient(kernels):
+    spans = [Span(slice(0, 3001), torch.tensor(1e-4, device=DEVICE), (0.9, 0.999), 1e-8, 0.01)]
+    for ops in (kernels, plain):
+        weights, grad, mean, square = torch.rand(4, 3001, device=DEVICE)
+        steps, before = weights.new_tensor(5), torch.stack([weights, mean, square])
+        grad[7] = torch.inf
+        ops.clip_and_update(weights, grad, mean, square, steps, spans, weights.new_ones(()))
+        assert torch.stack([weights, mean, square]).equal(before) and steps == 5 and not grad.any()
+
+
+@gpu_or_interpreter
+@pytest.mark.parametrize("config", [Config(211, 48, 2, 2, 12, 20), Config(67, 70, 1, 5, 7, 33)], ids=str)
+def test_the_portable_path_gives_the_references_loss_and_gradients(kernels, config):
+    """In fp32, and at sizes that fill no tile."""
+    reference, tuned = pair(config, DEVICE, torch.float32, path="portable")
+    assert_same_gradients(reference, tuned, next(batches(config)), 1e-4)
 
 
 @gpu_or_interpreter

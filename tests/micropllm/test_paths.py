@@ -48,14 +48,13 @@ def card(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "wanted"), [(T4, torch.float16), (A100, torch.bfloat16), (RTX_5090, torch.bfloat16)]
 )
-def test_another_card_takes_stocks_step_in_a_precision_that_it_has(card, capability, wanted):
+def test_another_card_takes_the_portable_kernels_in_a_precision_that_it_has(card, capability, wanted):
     card(capability)
     ctx = context("tuned", GPU)
     assert micropllm.train.unavailable(ctx) is None
     tuned = training.trainer(ctx)
-    assert tuned.remarks()["runs on"] == "torch.compile, as the Hopper kernels need a Hopper GPU"
+    assert tuned.remarks()["runs on"] == "the portable kernels, as the Hopper kernels need a Hopper GPU"
     assert (tuned.dtype, tuned.scaler.is_enabled()) == (wanted, wanted == torch.float16)
-    assert tuned.speedups == training.trainer(context("stock")).speedups
     detecting = replace(ctx, options=options.resolve(detector.train.options, "smoke", {}))
     assert dtype_of(precision(detecting)) == wanted
 
@@ -66,7 +65,7 @@ def test_a_hopper_card_takes_the_kernels_unless_triton_is_another_release(card, 
     assert isinstance(training.trainer(context("tuned", GPU, "small", context="256")), Tuned)
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     trainer = training.trainer(context("tuned", GPU, "small", context="256"))
-    assert trainer.remarks()["runs on"] == "torch.compile, as the Hopper kernels need Triton 3.6"
+    assert trainer.remarks()["runs on"] == "the portable kernels, as the Hopper kernels need Triton 3.6"
 
 
 def test_bf16_on_a_t4_skips_stock_and_leaves_tuned_the_plain_path(card):
@@ -154,7 +153,7 @@ def test_a_run_that_mostly_overflows_gives_no_time(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["compiled", "plain"])
+@pytest.mark.parametrize("kernels", ["portable", "compiled", "plain"])
 @pytest.mark.parametrize("half", ["auto", "fp16"])
 def test_each_path_on_this_card(kernels, half, monkeypatch):
     monkeypatch.undo()  # the real compiler

@@ -39,7 +39,7 @@ def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkey
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(triton.runtime.driver, "_active", NoDriver())
-    precompile(kernels.__name__, dry_run)
+    precompile("models.micropllm", dry_run)
     assert sorted(launchers) == ["_cross_entropy", "_norm_backward"]
     with pytest.raises(Launched):
         precompile(kernels.__name__, lambda: solve(torch.ones(1, 1, 2, 2), torch.ones(1, dtype=torch.long)))

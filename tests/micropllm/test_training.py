@@ -187,7 +187,7 @@ def test_schedules_and_groups(trainers):
     pair = trainers.build(Reference), trainers.build(Tuned)
     wanted, got = (trainers.losses(t, 0, 7, lr_scheduler.CosineAnnealingLR(t.optimizer, 7)) for t in pair)
     assert got == pytest.approx(wanted, rel=trainers.tolerance)
-    assert (pair[1]._graph is None) == (trainers.how == "eager")
+    assert (pair[1]._recording is None) == (trainers.how == "eager")
 
     # The schedule has ended at zero, so only the group that is given a rate may move.
     tuned = pair[1]

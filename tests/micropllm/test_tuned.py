@@ -16,14 +16,14 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TINY = Config(vocab_size=211, width=48, n_layers=3, n_heads=2, context=12, mlp_width=20)
 
 
-def pair(config, device, dtype, reference_dtype=None):
+def pair(config, device, dtype, reference_dtype=None, path=None):
     """Built from different seeds, so only the state dict makes them alike. No gain is left at 1."""
     torch.manual_seed(0)
     reference = Reference(config, device, reference_dtype or dtype)
     for parameter in reference.model.parameters():
         if parameter.ndim == 1:
             parameter.data.uniform_(0.5, 1.5)
-    tuned = Tuned(config, device, dtype)
+    tuned = Tuned(config, device, dtype, path=path)
     tuned.model.load_state_dict(reference.model.state_dict())
     return reference, tuned
 
@@ -110,10 +110,11 @@ def test_data_parallel_wrapper_reduces_the_gradients():
 
 
 @pytest.mark.gpu
-def test_gradients_on_the_gpu_are_as_near_to_fp32_as_the_references():
+@pytest.mark.parametrize("path", [None, "portable"])
+def test_gradients_on_the_gpu_are_as_near_to_fp32_as_the_references(path):
     config = Config()
     batch = next(batches(config, 8))
-    exact, tuned = pair(config, GPU, torch.bfloat16, reference_dtype=torch.float32)
+    exact, tuned = pair(config, GPU, torch.bfloat16, reference_dtype=torch.float32, path=path)
     reference = Reference(config, GPU, torch.bfloat16)
     reference.model.load_state_dict(exact.model.state_dict())
     (exact_loss, wanted), (loss, got), (_, autocast) = (
@@ -128,9 +129,17 @@ def test_gradients_on_the_gpu_are_as_near_to_fp32_as_the_references():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [replace(Config(), n_layers=2), TINY], ids=["kernels", "plain"])
-def test_graph_takes_the_references_steps_with_no_sync(config):
-    reference, tuned = pair(config, GPU, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("config", "dtype", "path"),
+    [
+        (replace(Config(), n_layers=2), torch.bfloat16, None),
+        (replace(Config(), n_layers=2), torch.float16, "portable"),
+        (TINY, torch.bfloat16, "plain"),
+    ],
+    ids=["kernels", "portable", "plain"],
+)
+def test_graph_takes_the_references_steps_with_no_sync(config, dtype, path):
+    reference, tuned = pair(config, GPU, dtype, path=path)
     start = reference.model.lm_head.weight.detach().clone()
     first, *rest = (batch for batch, _ in zip(batches(config, 8), range(6), strict=False))
     losses = [tuned.step(first)]

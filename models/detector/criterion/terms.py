@@ -9,6 +9,7 @@ from torch import Tensor
 
 from models.detector.boxes import edge_bins, iou_and_giou
 from models.detector.config import WORST_COST
+from models.runtime.graphs import on_host
 
 WEIGHTS = {"mal": 1.0, "vfl": 1.0, "bbox": 5.0, "giou": 2.0, "fgl": 0.15, "ddf": 1.5}
 TEMPERATURE = 5.0
@@ -53,7 +54,7 @@ def average_over_ranks(counts: Tensor) -> Tensor:
     """At least 1. DDP averages gradients, so dividing by the mean count weighs every box alike."""
     if dist.is_available() and dist.is_initialized():
         counts = counts / dist.get_world_size()
-        dist.all_reduce(counts)
+        on_host(lambda: dist.all_reduce(counts))
     return counts.clamp(min=1)
 
 

@@ -7,11 +7,14 @@ import torch
 from models.micropllm.training import BETAS, EPS, LEARNING_RATE, WEIGHT_DECAY
 from models.micropllm.tuned.model import TunedMicroPLLM
 from models.micropllm.tuned.weights import Span
-from models.runtime.optimizers import Groups, load_in_place, parameter_groups
+from models.runtime.optimizers import DeviceRates, Groups, load_in_place, parameter_groups
 
 
 class FlatAdamW(torch.optim.AdamW):
     """Its `step` clips, updates and clears the gradient in one pass over the model's flat buffers."""
+
+    # So a GradScaler hands over `found_inf`, and does not wait for the device to decide by itself.
+    _step_supports_amp_scaling = True
 
     def __init__(self, model: TunedMicroPLLM, groups: Groups) -> None:
         super().__init__(parameter_groups(model, groups), LEARNING_RATE, BETAS, EPS, WEIGHT_DECAY)
@@ -25,19 +28,7 @@ class FlatAdamW(torch.optim.AdamW):
                 "exp_avg": self._mean[place].view_as(parameter),
                 "exp_avg_sq": self._square[place].view_as(parameter),
             }
-        self._rates = [flat.new_zeros(()) for _ in self.param_groups]
-        self._sent_rates = [0.0] * len(self.param_groups)
-
-    def send_rates(self) -> None:
-        """Put each group's `lr` on the device, where the update reads it, in a graph too.
-
-        Only a change is sent. A capture follows a step at the same rates, so no rate is built into it.
-        """
-        for index, group in enumerate(self.param_groups):
-            rate = float(group["lr"])
-            if rate != self._sent_rates[index]:
-                self._rates[index].fill_(rate)
-                self._sent_rates[index] = rate
+        self.rates = DeviceRates(self, flat.device)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         if closure is not None:
@@ -46,15 +37,19 @@ class FlatAdamW(torch.optim.AdamW):
         spans = self._spans()
         weights.gather_parameters()
         weights.gather_gradients()
-        self.send_rates()
+        self.rates.send()
+        scale = getattr(self, "grad_scale", None)
+        if scale is not None:
+            weights.flat_grad.div_(scale)
+        skip = getattr(self, "found_inf", None)
         self._model.ops.clip_and_update(
-            weights.flat, weights.flat_grad, self._mean, self._square, self._steps, spans
+            weights.flat, weights.flat_grad, self._mean, self._square, self._steps, spans, skip
         )
 
     def _spans(self) -> list[Span]:
         """Neighbours in one group are updated together, so with a single group there is a single span."""
         spans = []
-        for group, rate in zip(self.param_groups, self._rates, strict=True):
+        for group, rate in zip(self.param_groups, self.rates.tensors, strict=True):
             if group["amsgrad"] or group["maximize"]:
                 raise ValueError("the tuned step's optimiser has neither amsgrad nor maximize")
             places: list[slice] = []

@@ -1,5 +1,6 @@
 """One micro-batch's forward and backward pass, written out by hand."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -7,12 +8,16 @@ import torch
 from torch import Tensor
 
 from models.micropllm.model import Config
-from models.micropllm.tuned.plain import IGNORED, round_stream
+from models.micropllm.tuned.plain import IGNORED
 from models.micropllm.tuned.weights import BlockMatrices, Weights
 from models.runtime.training import Mark
 
 # Tokens whose logits exist at once: 250 MiB at the real vocabulary, and enough to fill the GPU.
 HEAD_CHUNK = 4096
+_BLOCKS_A_BUCKET = 4
+
+Ready = Callable[[Tensor], None]
+"""Given each stretch of the flat gradient as it is complete, but for the embedding's, which is last."""
 
 
 class _Saved(NamedTuple):
@@ -36,7 +41,7 @@ def _count_targets(targets: Tensor, vocab_size: int) -> Tensor:
 
 
 class Pass:
-    """Call `forward`, then `backward` once. `ops` is the module `plain` or `kernels`."""
+    """Call `forward`, then `backward` once. `ops` is the module `plain`, `portable` or `kernels`."""
 
     def __init__(self, config: Config, weights: Weights, ops: ModuleType) -> None:
         self.config, self.weights, self.ops = config, weights, ops
@@ -46,7 +51,7 @@ class Pass:
         self.inputs = inputs.flatten()
         self.counted = _count_targets(targets, self.config.vocab_size)
         stream = self.weights.embedding.index_select(0, self.inputs)
-        x, factor = round_stream(stream, self.weights.head.cast.dtype)
+        x, factor = self.ops.round_stream(stream, self.weights.head.cast.dtype)
         for block in self.weights.blocks:
             x, factor = self._block(block, stream, x, factor)
         # The head's products are the library's, which cannot apply the factor.
@@ -86,17 +91,23 @@ class Pass:
             del logits
         return torch.cat(losses).sum() / self.counted
 
-    def backward(self, d_loss: Tensor) -> None:
+    def backward(self, d_loss: Tensor, ready: Ready | None = None) -> None:
         """Adds to the weights' gradients, and frees each block's activations as it goes."""
         # With no target the gradient is zero, though the loss is NaN.
         scale = d_loss / self.counted.clamp(min=1)
         self.ops.add_gradient(self.weights.head, self.d_head, scale)
+        bounds = self.weights.block_bounds
+        if ready:
+            ready(self.weights.flat_grad[bounds[-1] :])
         d_stream = torch.zeros_like(self.normed, dtype=torch.float32)
         self.d_normed *= (self.factor * scale)[:, None]
         d = self.ops.norm_backward(self.d_normed, self.normed, torch.ones_like(self.factor), d_stream)
         del self.d_head, self.d_normed, self.normed
-        for block in reversed(self.weights.blocks):
+        for number, block in reversed(list(enumerate(self.weights.blocks))):
             d = self._block_backward(block, self.saved.pop(), d, d_stream)
+            if ready and number % _BLOCKS_A_BUCKET == 0:
+                end = min(number + _BLOCKS_A_BUCKET, self.config.n_layers)
+                ready(self.weights.flat_grad[bounds[number] : bounds[end]])
         self.weights.embedding_grad.index_add_(0, self.inputs, d_stream)
 
     def _block_backward(self, block: BlockMatrices, saved: _Saved, d: Tensor, d_stream: Tensor) -> Tensor:

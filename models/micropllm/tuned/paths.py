@@ -1,24 +1,22 @@
 """Chooses how the tuned step runs: the fastest way that this device and this installation allow."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import torch
-import torch.distributed as dist
 
 from models.micropllm.model import Config
 from models.micropllm.training import Stock
-from models.micropllm.tuned.model import kernels_lack
+from models.micropllm.tuned.model import Path, kernels_lack, portable_lack
 from models.micropllm.tuned.trainer import Tuned
 from models.runtime.compilers import compile_lacks
 from models.runtime.optimizers import Groups
 from models.runtime.training import Mark, Trainer, no_mark
 
-Kernels = Literal["auto", "hopper", "compiled", "plain"]
+Kernels = Literal["auto", "hopper", "portable", "compiled", "plain"]
 
-_NAMES = {"hopper": "the Hopper kernels", "compiled": "torch.compile", "plain": "plain PyTorch"}
 # Uncompiled, the hand-written passes beat `torch.compile` on a CPU and lose to it on a GPU.
-_ORDER = {"cpu": ["hopper", "plain"], "cuda": ["hopper", "compiled", "plain"]}
+_ORDER = {"cpu": ["hopper", "plain"], "cuda": ["hopper", "portable", "compiled", "plain"]}
 
 
 class Compiled(Stock):
@@ -36,26 +34,13 @@ def obstacles(config: Config, device: torch.device, dtype: torch.dtype) -> dict[
     lack = kernels_lack(config, device, dtype)
     if lack:
         found["hopper"] = f"the Hopper kernels need {lack}"
+    lack = portable_lack(device, dtype)
+    if lack:
+        found["portable"] = f"the portable kernels need {lack}"
     lack = compile_lacks(device, dtype)
     if lack:
         found["compiled"] = f"torch.compile needs {lack}"
     return found
-
-
-def shared_obstacles(own: Mapping[str, str]) -> dict[str, str]:
-    """`obstacles` for one of the ranks of the default process group. Every rank must call it.
-
-    The compiled path sums its gradient in buckets and the others in one piece, so all ranks take it or none.
-    """
-    everyone: list[Mapping[str, str]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(everyone, dict(own))
-    theirs: dict[str, str] = {}
-    for rank, found in enumerate(everyone):
-        for path, reason in found.items():
-            theirs.setdefault(path, f"{reason} on rank {rank}")
-    if "compiled" in theirs:
-        theirs.pop("hopper", None)  # a rank that can run the kernels does, beside plain ones
-    return theirs | dict(own)
 
 
 def tuned_trainer(
@@ -86,7 +71,7 @@ def tuned_trainer(
     if path == "compiled":
         trainer = Compiled(config, device, dtype, mark, graphs=graphs, groups=groups)
     else:
-        trainer = Tuned(config, device, dtype, mark, graphs=graphs, groups=groups, plain=path == "plain")
+        trainer = Tuned(config, device, dtype, mark, graphs=graphs, groups=groups, path=cast(Path, path))
     if reasons:
-        trainer.runs_on = f"{_NAMES[path]}, as {', and '.join(reasons)}"
+        trainer.runs_on += f", as {', and '.join(reasons)}"
     return trainer

@@ -154,9 +154,18 @@ def add_gradient(matrix: Matrix, d_cast: Tensor, scale: Tensor) -> None:
 
 
 def clip_and_update(
-    weights: Tensor, grad: Tensor, mean: Tensor, square: Tensor, steps: Tensor, spans: Sequence[Span]
+    weights: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    steps: Tensor,
+    spans: Sequence[Span],
+    skip: Tensor | None = None,
 ) -> None:
-    """Clip `grad`, take an AdamW step with the moments `mean` and `square`, count it and clear `grad`."""
+    """Clip `grad`, take an AdamW step with the moments `mean` and `square`, count it and clear `grad`.
+
+    If `skip` holds 1, as after an overflow of fp16, `grad` is only cleared.
+    """
     # In two stages, as a CPU's norm of millions of values loses digits.
     rows = grad.view(-1, math.gcd(len(grad), 1024))
     norm = torch.linalg.vector_norm(rows, dim=1).square().sum().sqrt()
@@ -164,8 +173,8 @@ def clip_and_update(
     for at, rate, betas, eps, weight_decay in spans:
         adamw(
             [weights[at]], [grad[at]], [mean[at]], [square[at]], [], [steps.clone()],
-            fused=True, grad_scale=excess, amsgrad=False, maximize=False,
+            fused=True, grad_scale=excess, found_inf=skip, amsgrad=False, maximize=False,
             lr=rate, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=weight_decay,
         )  # fmt: skip
-    steps += 1
+    steps += 1 if skip is None else skip == 0
     grad.zero_()

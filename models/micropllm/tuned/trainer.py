@@ -1,22 +1,29 @@
 """The tuned training step."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from models.micropllm.model import Config
-from models.micropllm.tuned.model import TunedMicroPLLM
+from models.micropllm.tuned.model import Path, TunedMicroPLLM
 from models.micropllm.tuned.optimizer import FlatAdamW
-from models.runtime.optimizers import GraphGuard, Groups
-from models.runtime.training import Mark, Trainer, no_mark
+from models.runtime.captured import CapturedTrainer, Summing
+from models.runtime.exchange import Exchange, send
+from models.runtime.graphs import afterwards
+from models.runtime.optimizers import DeviceRates, Groups
+from models.runtime.training import Mark, no_mark
+
+PATH_NAMES = {"hopper": "Triton", "portable": "the portable kernels", "plain": "plain PyTorch"}
 
 
-class Tuned(Trainer):
-    """With `graphs`, on a GPU, `step` replays one CUDA graph of all micro-batches and the optimiser.
+class Tuned(CapturedTrainer):
+    """If another optimiser is put in `optimizer`, the step uses that one and is not captured.
 
-    If another optimiser is put in `optimizer`, the step uses that one and is not captured. Nor is it in
-    fp16, where the host decides whether to skip an update. `plain` does without the kernels.
+    Without a `path` it takes the fastest that the device allows.
     """
 
     model: TunedMicroPLLM
@@ -31,55 +38,35 @@ class Tuned(Trainer):
         *,
         graphs: bool = True,
         groups: Groups | None = None,
-        plain: bool = False,
+        path: Path | None = None,
     ) -> None:
-        super().__init__(TunedMicroPLLM(config, device, dtype, mark), dtype, mark)
+        super().__init__(TunedMicroPLLM(config, device, dtype, mark), dtype, mark, graphs=graphs)
         self.optimizer = FlatAdamW(self.model, groups or {})
-        self.runs_on = "Triton"
-        if plain:
-            self.model.uses_kernels = False
-            self.runs_on = "plain PyTorch"
-        elif self.model.kernels_lack:
-            self.runs_on = f"plain PyTorch, as the Hopper kernels need {self.model.kernels_lack}"
-        self._graphs = graphs and device.type == "cuda" and not self.scaler.is_enabled()
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self.model.path = path or self.model.path
+        self.runs_on = PATH_NAMES[self.model.path]
+        if not path and self.model.kernels_lack:
+            self.runs_on += f", as the Hopper kernels need {self.model.kernels_lack}"
 
-    def step(self, batch: Tensor) -> Tensor:
-        if not self._graphs or not isinstance(self.optimizer, FlatAdamW):
-            return super().step(batch)
-        if self._graph is None:
-            return self._step_and_capture(batch)
-        if batch.shape != self._batch.shape:
-            raise ValueError(f"the step was captured for {list(self._batch.shape)}, not {list(batch.shape)}")
-        self._guard.check(self.optimizer)
-        self.optimizer.send_rates()
-        # Pinned afresh each time: the host runs ahead, and would overwrite a fixed buffer before it is read.
-        self._batch.copy_(batch.pin_memory(), non_blocking=True)
-        self._graph.replay()
-        return self._loss.clone()
+    def _device_rates(self) -> DeviceRates | None:
+        return self.optimizer.rates if isinstance(self.optimizer, FlatAdamW) else None
 
-    def _step_and_capture(self, batch: Tensor) -> Tensor:
-        """The first step is also the graph's warm-up. Capturing runs nothing, so no step is added."""
-        self._batch = self.transfer(batch)
-        # Both on one stream, as cuBLAS keeps a workspace for each stream that it has seen.
-        main, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(main)
-        with torch.cuda.stream(stream):
-            loss = self.train_on(self._batch)
-        main.wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            self._loss = self.train_on(self._batch)
-        self._graph = graph
-        self._guard = GraphGuard(self.optimizer)
-        return loss
+    def _summing_through(self, exchange: Exchange) -> Summing:
+        """The gradient is flat already, so its buckets are stretches of it, the same on every path."""
+        model = self.model
 
-    def train_on(self, batch: Tensor) -> Tensor:
-        weight = 1 / len(batch)
-        losses = [
-            self.accumulate(tokens, weight, same_weights=index > 0) for index, tokens in enumerate(batch)
-        ]
-        self.update()
-        return torch.stack(losses).sum()
+        @contextmanager
+        def summing() -> Iterator[None]:
+            model.gradient_ready = functools.partial(send, exchange)
+            try:
+                yield
+            finally:
+                model.gradient_ready = None
+            send(exchange, model.flat_grad[: model.weights.block_bounds[0]], last=True)
+
+        return summing
+
+    def _micro_batch(self, index: int, tokens: Tensor, weight: float) -> Tensor:
+        return self.accumulate(tokens, weight, same_weights=index > 0)
 
     def accumulate(self, tokens: Tensor, weight: float, *, same_weights: bool = False) -> Tensor:
         """`same_weights` promises that the weights are those of the last call, which saves casting them."""
@@ -90,11 +77,16 @@ class Tuned(Trainer):
             self.model.reuses_casts = False
 
     def update(self) -> None:
-        if isinstance(self.optimizer, FlatAdamW) and not self.scaler.is_enabled():
-            self.mark("optimiser")
-            self.optimizer.step()
-        else:
+        if not isinstance(self.optimizer, FlatAdamW):
             super().update()
+            return
+        self.mark("optimiser")
+        if self.scaler.is_enabled():
+            self.scaler.unscale_(self.optimizer)
+            overflowed = ~torch.linalg.vector_norm(self.model.flat_grad).isfinite()
+            afterwards(functools.partial(self._count_scaled_step, overflowed))
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
 
     def load_optimizer(self, saved: dict[str, Any]) -> None:
         if isinstance(self.optimizer, FlatAdamW):

@@ -59,6 +59,8 @@ class Weights:
             self._offsets[name.removesuffix(".weight")] = offset
             self.places[parameter] = slice(offset, offset + parameter.numel())
             offset += parameter.numel()
+        first = model.tok_emb.weight.numel()
+        self.block_bounds = [first + block * self._block_size for block in range(len(model.blocks) + 1)]
         self.flat_grad = model.tok_emb.weight.new_zeros(offset)
         self._lay_out()
         self.gather_gradients()

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
 def parallel(ctx: stepbench.Context[Any], trainer: Trainer, batches: Iterator[Batch]) -> stepbench.Parallel:
     from models.detector.divergence import Diverged
 
+    # The ranks get equal weights, whatever their shares: see `Trainer.join`.
     def accumulate(module: nn.Module, weight: float) -> Tensor:
-        # The criterion divides by the ranks' mean number of boxes. That already weighs every box alike,
-        # however many images a rank has, so the ranks get equal weights in place of `weight`.
         trainer.module = module
         return trainer.backward(next(batches), 1 / len(ctx.shares))
 
@@ -29,4 +28,6 @@ def parallel(ctx: stepbench.Context[Any], trainer: Trainer, batches: Iterator[Ba
         except Diverged as error:
             raise stepbench.StepError(str(error)) from error
 
-    return stepbench.Parallel(trainer.module, accumulate, update)
+    return stepbench.Parallel(
+        trainer.module, accumulate, update, join=lambda exchange, share: trainer.join(exchange)
+    )

@@ -49,6 +49,7 @@ class TrainOptions(InputOptions, CriterionOptions):
     fused_adamw: bool | None = _switch("fused AdamW")
     foreach_ema: bool | None = _switch("the tuned EMA")
     cuda_graph: bool | None = _switch("static shapes and CUDA graphs")
+    compile_peer: bool = option(False, "torch.compile for transformers; it takes minutes", workload=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,6 +8,7 @@ from transformers import DFineConfig, DFineForObjectDetection, HGNetV2Config
 from models.detector.config import DetectorConfig
 from models.detector.data.batch import Batch
 from models.detector.training import DTYPES, TrainingConfig, as_fractions
+from suites._parts.detector.options import TrainOptions
 
 
 def peer_config(config: DetectorConfig) -> DFineConfig:
@@ -45,18 +46,28 @@ def peer_config(config: DetectorConfig) -> DFineConfig:
     return peer
 
 
+def _compile(network: torch.nn.Module, device: torch.device) -> None:
+    """Part by part, as the denoising queries and the loss have shapes that follow each batch's boxes."""
+    mode = "reduce-overhead" if device.type == "cuda" else "default"
+    for name in ("backbone", "encoder"):
+        network.get_submodule(name).compile(mode=mode)
+    network.get_submodule("decoder").compile()
+
+
 def peer_step(
     config: DetectorConfig,
     training: TrainingConfig,
     device: torch.device,
-    channels_last: bool,
+    options: TrainOptions,
     mark: Callable[[str], None],
 ) -> Callable[[Batch], torch.Tensor]:
     model: torch.nn.Module = DFineForObjectDetection(peer_config(config))
     model.to(device).train()
-    layout = torch.channels_last if channels_last else torch.contiguous_format
+    layout = torch.channels_last if options.channels_last else torch.contiguous_format
     model.to(memory_format=layout)  # type: ignore[call-overload]
-    optimiser = torch.optim.AdamW(model.parameters(), training.learning_rate)
+    optimiser = torch.optim.AdamW(model.parameters(), training.learning_rate, fused=options.fused_adamw)
+    if options.compile_peer:
+        _compile(model.get_submodule("model"), device)
     scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "fp16")
 
     def step(batch: Batch) -> torch.Tensor:
@@ -64,6 +75,7 @@ def peer_step(
         images = as_fractions(batch.images.to(device).contiguous(memory_format=layout))
         labels = [{"class_labels": t.labels.to(device), "boxes": t.boxes.to(device)} for t in batch.targets]
         mark("forward and criterion")
+        torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(device.type, DTYPES[training.precision], enabled=training.precision != "fp32"):
             loss = model(pixel_values=images, labels=labels).loss
         mark("backward")

@@ -60,8 +60,7 @@ def _ours(ctx: stepbench.Context[TrainOptions], source: Data) -> BatchStep:
         if captured:
             found["graphs"] = len(captured.graphs)
         elif trainer.speedups.static_shapes:
-            why = "a graph hides its stages" if ctx.profiling else "ranks would capture at different steps"
-            found["graphs"] = f"none: run uncaptured, as {why}"
+            found["graphs"] = "none: run uncaptured, as a graph hides its stages"
         if trainer.scaler.is_enabled():
             found["steps skipped by the scaler"] = f"{trainer.skipped_steps()} of {trainer.steps}"
         return found
@@ -76,5 +75,5 @@ def _peer(ctx: stepbench.Context[TrainOptions], source: Data) -> BatchStep:
     training.set_backend_flags(ctx.options)
     config = training.model_config(ctx.options, source)
     settings = TrainingConfig(precision=precision(ctx))
-    step = peer_step(config, settings, ctx.device, bool(ctx.options.channels_last), ctx.mark)
+    step = peer_step(config, settings, ctx.device, ctx.options, ctx.mark)
     return BatchStep(step, lambda: {"note": "its own loss, with no matching union, and no EMA"})

@@ -95,6 +95,6 @@ def trainer(ctx: stepbench.Context[TrainOptions], source: Data) -> Trainer:
     speedups = Speedups(**switches(ctx))
     torch.manual_seed(ctx.seed)
     model = Detector(config).to(ctx.device)
-    if speedups.static_shapes and not (ctx.profiling or ctx.shares):
+    if speedups.static_shapes and not ctx.profiling:
         return CapturedTrainer(model, criterion, training, speedups)
     return Trainer(model, criterion, training, speedups, ctx.mark)

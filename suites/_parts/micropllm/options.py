@@ -45,7 +45,7 @@ class Options(SwitchOptions):
     micro_batch: int = option(8, "sequences a micro-batch", small=2, smoke=1, minimum=1)
     accum: int = option(2, "micro-batches a step", minimum=1)
     precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", AUTO_PRECISION)
-    kernels: Literal["auto", "hopper", "compiled", "plain"] = option(
+    kernels: Literal["auto", "hopper", "portable", "compiled", "plain"] = option(
         "auto", "what tuned runs on; auto takes the fastest that works here", workload=False
     )
 

@@ -76,38 +76,43 @@ def trainer(ctx: stepbench.Context[Options], avoid: dict[str, str] | None = None
         return switches.trainer(ctx, sizes, dtype)
     if ctx.variant == "stock":
         return Stock(sizes, ctx.device, dtype, ctx.mark, graphs=graphs)
-    from models.micropllm.tuned.paths import shared_obstacles, tuned_trainer
+    from models.micropllm.tuned.paths import tuned_trainer
 
     kernels = ctx.options.kernels
-    if kernels == "auto" and len(ctx.shares) > 1 and torch.distributed.is_initialized():
-        avoid = shared_obstacles(_obstacles(ctx))
     return tuned_trainer(sizes, ctx.device, dtype, ctx.mark, kernels=kernels, graphs=graphs, avoid=avoid)
 
 
 class Training:
-    """The variant's trainer, or the next path's if the Hopper kernels turn out not to compile."""
+    """The variant's trainer, or the next path's if its kernels turn out not to compile."""
 
     def __init__(self, ctx: stepbench.Context[Options]) -> None:
         self._ctx = ctx
         self.trainer = trainer(ctx)
-        self._may_fall_back = ctx.variant == "tuned" and ctx.options.kernels == "auto"
+        # A rank cannot start afresh, as the others are in mid-step.
+        self._may_fall_back = ctx.variant == "tuned" and ctx.options.kernels == "auto" and not ctx.shares
 
     def step(self, batch: Tensor) -> Tensor:
         if not self._may_fall_back:
             return self.trainer.step(batch)
+        self._may_fall_back = False  # every kernel is built in the first step
+        return self._first_step(batch)
+
+    def _first_step(self, batch: Tensor) -> Tensor:
         from models.micropllm.tuned import Tuned
         from models.runtime.compilers import is_compile_error
 
-        self._may_fall_back = False  # every kernel is built in the first step
-        try:
-            return self.trainer.step(batch)
-        except Exception as error:
-            if not (isinstance(self.trainer, Tuned) and is_compile_error(error)):
-                raise
-            last_line = str(error).strip().rpartition("\n")[2]
-            reason = f"the Hopper kernels did not compile ({type(error).__name__}: {last_line})"
-        self.trainer = trainer(self._ctx, avoid={"hopper": reason})
-        return self.trainer.step(batch)
+        failed: dict[str, str] = {}
+        while True:
+            try:
+                return self.trainer.step(batch)
+            except Exception as error:
+                if not (isinstance(self.trainer, Tuned) and is_compile_error(error)):
+                    raise
+                path = self.trainer.model.path
+                last_line = str(error).strip().rpartition("\n")[2]
+                name = "Hopper" if path == "hopper" else path
+                failed[path] = f"the {name} kernels did not compile ({type(error).__name__}: {last_line})"
+            self.trainer = trainer(self._ctx, avoid=failed)
 
     def remarks(self) -> dict[str, str]:
         skipped, steps = self.trainer.skipped_steps(), self.trainer.scaled_steps

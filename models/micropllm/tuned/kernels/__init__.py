@@ -9,7 +9,6 @@ from models.micropllm.tuned.kernels.parameters import (
     weight_gradients,
 )
 from models.micropllm.tuned.kernels.products import (
-    add_product,
     add_to_stream,
     gelu_backward,
     gelu_layer,
@@ -17,6 +16,8 @@ from models.micropllm.tuned.kernels.products import (
     project_qkv,
 )
 from models.micropllm.tuned.kernels.rows import cross_entropy, norm_backward
+from models.micropllm.tuned.plain import round_stream
+from models.micropllm.tuned.portable.layers import add_product
 
 __all__ = [
     "add_gradient",
@@ -32,5 +33,6 @@ __all__ = [
     "norm_backward",
     "product",
     "project_qkv",
+    "round_stream",
     "weight_gradients",
 ]

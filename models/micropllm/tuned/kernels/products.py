@@ -157,8 +157,3 @@ def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Te
     rounded, squares = x.new_empty(tokens, width), stream.new_empty(tokens, width // COLUMNS.value)
     matmul.launch(x, weight.T, _read_stream, _write_stream, [rounded], (stream, squares))
     return rounded, rows.norm_factor(squares, width)
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    # The head's products are large and have nothing to fuse, so they are the library's.
-    torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

@@ -1,4 +1,4 @@
-"""Kernels that reduce over each token's row: RMSNorm and the loss."""
+"""Kernels that reduce over each token's row, for RMSNorm."""
 
 import torch
 import triton
@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from models.micropllm.model import NORM_EPS
-from models.micropllm.tuned.kernels.warps import LOG2_E
+from models.micropllm.tuned.portable.loss import cross_entropy
+
+__all__ = ["cross_entropy", "norm_backward", "norm_factor"]
 
 
 @triton.jit
@@ -61,36 +63,3 @@ def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: 
     block = triton.next_power_of_2(width)
     _norm_backward[(rows,)](d_rounded, rounded, factor, d_stream, d_low, width, block, num_warps=2)
     return d_low
-
-
-@triton.jit
-def _cross_entropy(
-    logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    row = tl.program_id(0)
-    logits += row.to(tl.int64) * VOCAB
-    target = tl.load(targets + row).to(tl.int32)
-    counted = (target >= 0) & (target < VOCAB)
-    wanted = tl.load(logits + target, counted, other=0).to(tl.float32)
-    top, total = -float("inf"), 0.0
-    for start in tl.static_range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + ids, ids < VOCAB, other=-float("inf")).to(tl.float32)
-        new_top = tl.maximum(top, tl.max(x) * LOG2_E)
-        total = total * tl.exp2(top - new_top) + tl.sum(tl.exp2(x * LOG2_E - new_top))
-        top = new_top
-    log2_sum = top + tl.log2(total)
-    tl.store(losses + row, tl.where(counted, log2_sum / LOG2_E - wanted, 0.0))
-    log2_sum = tl.where(counted, log2_sum, float("inf"))  # which makes an ignored row's gradient zero
-    tl.debug_barrier()  # the target's logit is read before any thread overwrites it
-    for start in tl.static_range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        p = tl.exp2(tl.load(logits + ids, ids < VOCAB).to(tl.float32) * LOG2_E - log2_sum)
-        tl.store(logits + ids, tl.where(ids == target, p - 1, p), ids < VOCAB)
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    rows, vocab_size = logits.shape
-    losses = logits.new_empty(rows, dtype=torch.float32)
-    _cross_entropy[(rows,)](logits, targets, losses, vocab_size, 8192, num_warps=16)
-    return losses

@@ -1,0 +1,33 @@
+"""The tuned step's operations for any card that Triton supports.
+
+Products and attention are PyTorch's, whose libraries have kernels for every card. All that lies between them
+is fused into kernels that use only Triton's stable interface.
+
+Each function has a namesake in `plain`, with one difference. A library's product cannot scale its rows, so
+the copy of the stream is already normalised here, and `factor` serves only `norm_backward`.
+"""
+
+from models.micropllm.tuned.plain import product
+from models.micropllm.tuned.portable.attention import attend, attend_backward, project_qkv
+from models.micropllm.tuned.portable.layers import add_product, gelu_backward, gelu_layer, weight_gradients
+from models.micropllm.tuned.portable.loss import cross_entropy
+from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, round_stream
+from models.micropllm.tuned.portable.parameters import add_gradient, cast_weights, clip_and_update
+
+__all__ = [
+    "add_gradient",
+    "add_product",
+    "add_to_stream",
+    "attend",
+    "attend_backward",
+    "cast_weights",
+    "clip_and_update",
+    "cross_entropy",
+    "gelu_backward",
+    "gelu_layer",
+    "norm_backward",
+    "product",
+    "project_qkv",
+    "round_stream",
+    "weight_gradients",
+]

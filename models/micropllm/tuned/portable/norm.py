@@ -1,0 +1,90 @@
+"""RMSNorm, in one pass with the addition to the residual stream, each way."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from models.micropllm.model import NORM_EPS
+from models.micropllm.tuned.portable.tiles import covering, tuned
+
+_ROWS_AND_WARPS = [(1, 2), (1, 4), (4, 4)]
+
+
+@triton.jit
+def _tile(count: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """Its rows, its elements' places, and which of them exist."""
+    # Last rows first: those are what the product before has left in the cache.
+    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    return rows, rows.to(tl.int64) * WIDTH + columns, (rows < count) & (columns < WIDTH)
+
+
+@tuned(_ROWS_AND_WARPS, ["count", "WIDTH"], overwrites=["stream"])
+@triton.jit
+def _add_and_normalise(
+    stream: tl.tensor,
+    addend: tl.tensor | None,
+    normed: tl.tensor,
+    factors: tl.tensor,
+    count: int,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    rows, at, exists = _tile(count, WIDTH, BLOCK, TILE)
+    x = tl.load(stream + at, exists, other=0)
+    if addend is not None:
+        x += tl.load(addend + at, exists, other=0)
+        tl.store(stream + at, x, exists)
+    factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
+    tl.store(normed + at, x * factor, exists)
+    tl.store(factors + rows, factor, rows < count)
+
+
+def _normalised(stream: Tensor, addend: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    count, width = stream.shape
+    normed, factor = torch.empty_like(stream, dtype=dtype), stream.new_empty(count)
+    block = triton.next_power_of_2(width)
+    _add_and_normalise[covering(count)](stream, addend, normed, factor, count, NORM_EPS, width, block)
+    return normed, factor
+
+
+def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return _normalised(stream, None, dtype)
+
+
+def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _normalised(stream, x @ weight.T, x.dtype)
+
+
+@tuned(_ROWS_AND_WARPS, ["count", "WIDTH"], overwrites=["d_stream"])
+@triton.jit
+def _normalise_backward(
+    d_normed: tl.tensor,
+    normed: tl.tensor,
+    factors: tl.tensor,
+    d_stream: tl.tensor,
+    d_low: tl.tensor,
+    count: int,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    rows, at, exists = _tile(count, WIDTH, BLOCK, TILE)
+    d = tl.load(d_normed + at, exists, other=0).to(tl.float32)
+    x = tl.load(normed + at, exists, other=0).to(tl.float32)
+    total = tl.load(d_stream + at, exists)
+    factor = tl.load(factors + rows, rows < count)
+    total += factor * (d - x * (tl.sum(d * x, 1, keep_dims=True) / WIDTH))
+    tl.store(d_stream + at, total, exists)
+    tl.store(d_low + at, total, exists)
+
+
+def norm_backward(d_normed: Tensor, normed: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
+    count, width = normed.shape
+    d_low = torch.empty_like(normed)
+    block = triton.next_power_of_2(width)
+    _normalise_backward[covering(count)](d_normed, normed, factor, d_stream, d_low, count, width, block)
+    return d_low
