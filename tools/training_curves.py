@@ -9,7 +9,7 @@ import gc
 import json
 import multiprocessing
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from html import escape
@@ -123,13 +123,14 @@ def _train(model: str, variant: str, seed: int, args: argparse.Namespace) -> lis
     return losses
 
 
-def _train_all(model: str, args: argparse.Namespace) -> list[Losses]:
-    """The plain variant's losses, and the fast one's."""
-    if not args.together:
-        return [[_train(model, name, seed, args) for seed in SEEDS] for name in VARIANTS[model]]
-    with ProcessPoolExecutor(2 * len(SEEDS), multiprocessing.get_context("spawn")) as pool:
-        runs = [[pool.submit(_train, model, name, seed, args) for seed in SEEDS] for name in VARIANTS[model]]
-        return [[run.result() for run in variant] for variant in runs]
+def _train_all(args: argparse.Namespace) -> Iterator[Curves]:
+    runs = [(model, name, seed, args) for model in args.models for name in VARIANTS[model] for seed in SEEDS]
+    with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as pool:
+        each: Any = pool.map if args.together else map
+        losses = each(_train, *zip(*runs, strict=True))
+        for model in args.models:
+            plain, fast = ([next(losses) for _ in SEEDS] for _ in VARIANTS[model])
+            yield Curves(model, plain, fast)
 
 
 def _panel(curves: Curves) -> str:
@@ -191,7 +192,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--size", choices=["full", "small", "smoke"], default="full")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("-u", dest="options", action="append", default=[], metavar="OPTION=VALUE")
-    parser.add_argument("--together", action="store_true", help="give a model's four runs a process each")
+    parser.add_argument("--together", action="store_true", help="run all at once, in a process each")
     args = parser.parse_args(argv)
     args.options = dict(option.partition("=")[::2] for option in args.options)
     if args.steps < WINDOWS:
@@ -208,15 +209,14 @@ def main(argv: list[str]) -> int:
     args = _arguments(argv)
     args.out.mkdir(parents=True, exist_ok=True)
     results = []
-    for model in args.models:
-        try:
-            plain, fast = _train_all(model, args)
-        except (stepbench.BadInput, stepbench.StepError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return 2
-        results.append(Curves(model, plain, fast))
-        print(results[-1], flush=True)
-        _save(results, args)  # after each model, so that an interrupted run leaves what it has
+    try:
+        for curves in _train_all(args):
+            results.append(curves)
+            print(curves, flush=True)
+            _save(results, args)  # after each model, so that an interrupted run leaves what it has
+    except (stepbench.BadInput, stepbench.StepError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
     if not all(curves.agree for curves in results):
         return 1
     if not all(curves.learnt for curves in results):

@@ -17,7 +17,7 @@ from models.detector.model import Detector
 from models.detector.targets import pad_targets
 from models.detector.training import Inputs, Speedups, Trainer, TrainingConfig
 from models.runtime.exchange import Exchange
-from models.runtime.graphs import Recording, without_host_calls
+from models.runtime.graphs import Recording, warming_up, without_host_calls
 from models.runtime.optimizers import GraphGuard, at_rates
 from models.runtime.precompile import precompile
 
@@ -120,8 +120,7 @@ class CapturedTrainer(Trainer):
             group["capturable"] = False
 
         # Compiling, choosing algorithms and making the optimiser's state cannot happen inside a capture.
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream), rehearsal(self), without_host_calls():
+        with warming_up(self._stream), rehearsal(self), without_host_calls():
             if blanks and not self.graphs and self.speedups.fused_kernels and kernels.available(self._loss):
                 # Junk is as safe as a step that has diverged: no kernel's output is an unchecked index.
                 precompile(kernels.__name__, lambda: self._backward(next(iter(blanks.values()))))

@@ -12,7 +12,6 @@ import torch
 
 Call = Callable[[], object]
 
-# Not kept by thread, as a backward pass has a thread of its own.
 _recordings: list["Recording"] = []
 _rehearsals: list[None] = []
 
@@ -47,8 +46,18 @@ def without_host_calls() -> Iterator[None]:
         _rehearsals.pop()
 
 
+@contextmanager
+def warming_up(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Runs work as a recording will, since cuDNN and cuBLAS get ready anew for each thread and stream."""
+    main = torch.cuda.current_stream()
+    stream.wait_stream(main)
+    with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+        yield
+    main.wait_stream(stream)
+
+
 class Recording:
-    """Recording `work` runs nothing. It must have run on `stream` before, so that all is compiled."""
+    """Recording `work` runs nothing. It must have run before, under `warming_up` with the same stream."""
 
     def __init__(self, work: Callable[[], Any], stream: torch.cuda.Stream, pool: Any = None) -> None:
         self._stream = stream
@@ -69,12 +78,9 @@ class Recording:
     @classmethod
     def after_running(cls, work: Callable[[], Any]) -> tuple[Any, "Recording"]:
         """What one real run of `work` returns, and a recording for which that run was the warm-up."""
-        # Both on one stream, as cuBLAS keeps a workspace for each stream that it has seen.
-        main, stream = torch.cuda.current_stream(), torch.cuda.Stream()
-        stream.wait_stream(main)
-        with torch.cuda.stream(stream):
+        stream = torch.cuda.Stream()
+        with warming_up(stream):
             returned = work()
-        main.wait_stream(stream)
         return returned, cls(work, stream)
 
     def _begin(self) -> None:

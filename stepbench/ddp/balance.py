@@ -27,15 +27,23 @@ class Speed:
     seconds: list[float]
     update_seconds: float
 
+    def expected(self, share: Share) -> float:
+        # Below the smallest size measured this gives that size's time, which errs on the slow side.
+        each = float(np.interp(share.micro_batch, self.sizes, self.seconds))
+        return share.accum * each + self.update_seconds
+
+    def corrected(self, share: Share, seconds: float) -> "Speed":
+        """Scaled so that it expects the `seconds` that whole steps on `share` took."""
+        factor = seconds / self.expected(share)
+        return Speed(self.sizes, [each * factor for each in self.seconds], self.update_seconds * factor)
+
     def ways(self, most: int, accumulates: bool) -> dict[int, tuple[float, Share]]:
         """The quickest way to take each number of samples up to `most`, and its seconds."""
         found: dict[int, tuple[float, Share]] = {}
         for size in range(min(self.sizes[-1], most), 0, -1):
-            # Below the smallest size measured this gives that size's time, which errs on the slow side.
-            each = float(np.interp(size, self.sizes, self.seconds))
             most_accum = most // size if accumulates else 1
             for accum in range(1, most_accum + 1):
-                seconds = accum * each + self.update_seconds
+                seconds = self.expected(Share(size, accum))
                 if size * accum not in found or seconds < found[size * accum][0]:
                     found[size * accum] = seconds, Share(size, accum)
         return found

@@ -10,8 +10,8 @@ from stepbench.errors import BadInput
 # The options that may differ by rank. A benchmark names its micro-batch either way.
 MICRO_BATCH = ("micro_batch", "batch_size")
 ACCUM = "accum"
-_COUNTS = (*MICRO_BATCH, ACCUM)
-PER_RANK = (*_COUNTS, "kernels")
+COUNTS = (*MICRO_BATCH, ACCUM)
+PER_RANK = (*COUNTS, "kernels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ def check_lists(options: Mapping[str, str], settings: RunSettings, world: int) -
                 f"-u {name}={options[name]}: {len(values)} values for {world} rank(s); "
                 "give one value, or one for each rank"
             )
-        if name in _COUNTS and not all(value.strip().isdecimal() and int(value) > 0 for value in values):
+        if name in COUNTS and not all(value.strip().isdecimal() and int(value) > 0 for value in values):
             raise BadInput(f"-u {name}={options[name]}: expected whole numbers of at least 1")
     if settings.simulated_speeds and len(settings.simulated_speeds) != world:
         raise BadInput(f"--simulate-speeds: {len(settings.simulated_speeds)} values for {world} rank(s)")

@@ -145,9 +145,26 @@ class _Rank:
         with self.link.turn(on_device):
             speed = probe.probe(self._attempt, min(largest, total - len(given) + 1), room)
             self._release()
-        speeds = [Speed(**fields) for fields in self.link.gather(dataclasses.asdict(speed))]
+        # Those trials are short, and a rank that is misjudged by 5% holds up all the others.
+        share = self._fastest(total, speed)[self.rank]
+        self._set_up(share)
+        with self.link.turn(on_device):
+            speed = speed.corrected(share, self._whole_step_seconds())
         measured = {"free_bytes": free // len(on_device), "trials": dataclasses.asdict(speed)}
-        return balance.fastest(total, speeds, self.accumulates), measured
+        return self._fastest(total, speed), measured
+
+    def _fastest(self, total: int, own: Speed) -> list[Share]:
+        speeds = [Speed(**fields) for fields in self.link.gather(dataclasses.asdict(own))]
+        return balance.fastest(total, speeds, self.accumulates)
+
+    def _whole_step_seconds(self) -> float:
+        def step(slow: bool = False) -> object:
+            self.link.begin("trying its share", slow=slow)
+            return self.brake.run(self.session.step.run)
+
+        for _ in range(_PROBE_WARMUP):
+            self._advance(lambda: step(slow=True))
+        return statistics.fmean(self._stretch(step, _PROBE_STEPS))
 
     def _memory(self) -> tuple[int, int]:
         """The bytes that are free on the device, and those of a trial's peak that are taken already."""

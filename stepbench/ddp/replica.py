@@ -241,6 +241,7 @@ class Replica:
         """For each exchange in a step's `stamps`, the time from having its part ready to having the sum."""
         pairs = zip(stamps[::2], stamps[1::2], strict=True)
         if self._device.type == "cuda":
+            synchronize(self._device)
             return [ready.elapsed_time(done) / 1000 for ready, done in pairs]
         return [done - ready for ready, done in pairs]
 

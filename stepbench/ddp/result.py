@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from stepbench.core import record, stats
 from stepbench.core.record import Result
 from stepbench.ddp.balance import Speed
-from stepbench.ddp.job import PER_RANK, RunSettings
+from stepbench.ddp.job import COUNTS, PER_RANK, RunSettings
 from stepbench.measure import conditions
 
 _OUTPUT_STEPS = 5
@@ -176,10 +176,11 @@ def join(ranks: list[dict[str, Any]], settings: RunSettings, backend: str) -> di
     for name in PER_RANK:
         if name in first["options"]:
             by_rank[name] = [rank["facts"]["options"][name] for rank in ranks]
+    counts = {name: values for name, values in by_rank.items() if name in COUNTS}
     fields = {name: first[name] for name in ("device", "threads", "precision", "metrics", "imported")} | {
         "items": items,
         "options": first["options"] | by_rank,
-        "workload": first["workload"] | by_rank | {"items": items, "ranks": len(ranks)},
+        "workload": first["workload"] | counts | {"items": items, "ranks": len(ranks)},
         "setup_seconds": max(rank["facts"]["setup_seconds"] for rank in ranks),
         "outputs": [sum(part["loss"] for part in step) for step in steps[:_OUTPUT_STEPS]],
         "weight_spread": ranks[0]["weight_spread"],

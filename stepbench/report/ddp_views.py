@@ -5,7 +5,7 @@ from typing import Any
 
 from stepbench.core import terminal, units
 from stepbench.core.options import as_text
-from stepbench.ddp.job import PER_RANK
+from stepbench.ddp.job import COUNTS
 from stepbench.ddp.result import ParallelResult, RankResult
 from stepbench.report import html, run_table
 
@@ -102,7 +102,7 @@ def split(result: ParallelResult) -> str | None:
     """How to run a chosen split again."""
     if not result.balance:
         return None
-    flags = [f"-u {name}={as_text(result.options[name])}" for name in PER_RANK if result.options.get(name)]
+    flags = [f"-u {name}={as_text(result.options[name])}" for name in COUNTS if result.options.get(name)]
     return "This split is " + " ".join(flags)
 
 

@@ -16,6 +16,7 @@ import stepbench
 from models.detector import synthetic
 from models.detector.data.batch import Target
 from models.runtime.captured import CapturedTrainer
+from models.runtime.exchange import _Bucket
 from stepbench.core import options
 from stepbench.ddp.joining import as_own_host, join, loopback
 from stepbench.ddp.replica import Replica
@@ -24,6 +25,7 @@ from tests.micropllm.simulated_graphs import simulate_graphs
 
 CPU = torch.device("cpu")
 SPLITS = {2: [(3, 1), (1, 4)], 3: [(4, 3), (4, 2), (3, 1)]}
+HOMES = {}
 
 
 def flat(tensors):
@@ -49,23 +51,27 @@ def language_model(variant, device, micro_batch, accum, given=None, **placed):
     return ctx, suite.train(ctx)
 
 
+def noting_homes(bucket, gather=_Bucket.gather):
+    """A replay leaves each `grad` None, and fills the memory that it had when it was recorded."""
+    gathered = gather(bucket)
+    HOMES.update({parameter: parameter.grad for parameter in bucket.parameters})
+    return gathered
+
+
 def spying(step, gradients):
     """The step, which also keeps the gradient that each update is given."""
-    parts, homes = step.parallel, []
-
-    def trained():
-        return [p.grad for p in parts.module.parameters() if p.requires_grad]
+    parts = step.parallel
+    trained = [parameter for parameter in parts.module.parameters() if parameter.requires_grad]
 
     def update():
-        gradients.append(flat(trained()))
+        gradients.append(flat(parameter.grad for parameter in trained))
         parts.update()
 
     def join(exchange, share):
         def spy(bucket, last):
             exchange(bucket, last)
             if last:
-                homes[:] = homes or trained()  # a replay leaves each `grad` None, and fills the same memory
-                gradients.append(flat(homes))
+                gradients.append(flat(HOMES.get(parameter, parameter.grad) for parameter in trained))
 
         parts.join(spy, share)
 
@@ -204,6 +210,7 @@ def one_rank(device, backend, rank, world, folder):
 
 def main(folder, device, backend, *worlds):
     os.environ.update(loopback())
+    _Bucket.gather = noting_homes
     fork = multiprocessing.get_context("fork").Process
     for world in map(int, worlds):
         processes = [fork(target=one_rank, args=(device, backend, n, world, folder)) for n in range(world)]

@@ -30,6 +30,7 @@ def test_ranks_that_share_a_card_train_as_one_process_does(tmp_path, backend, wo
     names = ("reference", "tuned", "gather", "bf16 gradients", "mixed paths")
     for ranks in run_ranks(tmp_path, "cuda:0", backend, [world]).values():
         for rank in ranks:
+            print(rank)
             for variant in (rank[name] for name in names if name in rank):
                 assert max(variant["errors"]) < 0.02
                 assert variant["exchanges"] == [1, 1, 1] and variant["check"] == [0, None]

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.optim import lr_scheduler
 
 from models.detector.captured import CapturedTrainer
@@ -68,6 +69,28 @@ def test_a_graph_follows_each_groups_rate(graph_device):
         pytest.approx(rates, rel=0.03) for rates in ([5e-4, 0, 0], [1e-3, 1e-4, 0], [0, 1e-4, 0])
     ]
     assert len(trainer.graphs) == 1
+
+
+def test_a_joined_graph_makes_its_exchanges_in_every_replay_and_none_in_rehearsal(graph_device, monkeypatch):
+    """The other rank is made up: it has the same boxes and the same gradients."""
+    calls = []
+
+    def exchange(bucket, last):
+        calls.append("last" if last else "bucket")
+        bucket.mul_(2)
+
+    alone, joined = (build(TUNED, CapturedTrainer, graph_device, learning_rate=1e-3) for _ in range(2))
+    wanted = losses(alone, 0, 3)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(dist, "all_reduce", lambda counts: (calls.append("counts"), counts.mul_(2)))
+    with pytest.raises(ValueError, match="call join"):
+        joined.capture([])
+    joined.join(exchange)
+    assert [2 * loss for loss in losses(joined, 0, 3)] == pytest.approx(wanted, rel=1e-3)
+    assert calls == 3 * ["counts", "bucket", "bucket", "last"]
+    moments = (flat(state["exp_avg"] for state in t.optimiser.state.values()) for t in (joined, alone))
+    assert distance(*moments) < 0.02
 
 
 def test_a_graph_refuses_what_it_cannot_follow(graph_device):

@@ -104,8 +104,8 @@ class TunedMicroPLLM(MicroPLLM):
             raise RuntimeError(
                 "a parameter of the tuned model was replaced, added or tied: copy into it instead"
             )
-        if not self._compiled and self.path == "hopper":  # the portable kernels are timed as they compile
-            precompile("models.micropllm.tuned", lambda: self._dry_run(inputs, targets))
+        if not self._compiled:
+            self._compile(inputs, targets)
             self._compiled = True
         if not self.reuses_casts:
             self.weights.gather_parameters()
@@ -114,14 +114,22 @@ class TunedMicroPLLM(MicroPLLM):
         work = Pass(self.config, self.weights, self.ops)
         return _Loss.apply(work, self, inputs, targets, *parameters)
 
+    def _compile(self, inputs: Tensor, targets: Tensor) -> None:
+        if self.path == "hopper":
+            precompile("models.micropllm.tuned", lambda: self._dry_run(inputs, targets))
+        elif self.path == "portable":
+            # They are timed as they compile. That takes memory, which a whole pass has not to spare.
+            self._dry_run(inputs, targets)
+
     @torch.no_grad()
     def _dry_run(self, inputs: Tensor, targets: Tensor) -> None:
-        """While no kernel is launched this leaves no trace: the embedding's gradient gains only zeros."""
+        """Both passes through one block. The gradients gain only zeros."""
         for stack in self.weights.stacks:
             self.ops.cast_weights(stack)
-        work = Pass(self.config, self.weights, self.ops)
+        work = Pass(self.config, self.weights, self.ops, depth=1)
         with torch.autocast(inputs.device.type, enabled=False):
-            work.backward(work.forward(inputs, targets, no_mark))
+            loss = work.forward(inputs, targets, no_mark)
+            work.backward(torch.zeros_like(loss))
 
 
 class _Loss(torch.autograd.Function):

@@ -41,10 +41,14 @@ def _count_targets(targets: Tensor, vocab_size: int) -> Tensor:
 
 
 class Pass:
-    """Call `forward`, then `backward` once. `ops` is the module `plain`, `portable` or `kernels`."""
+    """Call `forward`, then `backward` once. `ops` is the module `plain`, `portable` or `kernels`.
 
-    def __init__(self, config: Config, weights: Weights, ops: ModuleType) -> None:
+    With a `depth`, only that many blocks are run.
+    """
+
+    def __init__(self, config: Config, weights: Weights, ops: ModuleType, depth: int | None = None) -> None:
         self.config, self.weights, self.ops = config, weights, ops
+        self.blocks = weights.blocks[:depth]
         self.saved: list[_Saved] = []
 
     def forward(self, inputs: Tensor, targets: Tensor, mark: Mark) -> Tensor:
@@ -52,7 +56,7 @@ class Pass:
         self.counted = _count_targets(targets, self.config.vocab_size)
         stream = self.weights.embedding.index_select(0, self.inputs)
         x, factor = self.ops.round_stream(stream, self.weights.head.cast.dtype)
-        for block in self.weights.blocks:
+        for block in self.blocks:
             x, factor = self._block(block, stream, x, factor)
         # The head's products are the library's, which cannot apply the factor.
         self.normed, self.factor = torch.mul(stream, factor[:, None], out=x), factor
@@ -96,14 +100,15 @@ class Pass:
         # With no target the gradient is zero, though the loss is NaN.
         scale = d_loss / self.counted.clamp(min=1)
         self.ops.add_gradient(self.weights.head, self.d_head, scale)
+        del self.d_head
         bounds = self.weights.block_bounds
         if ready:
             ready(self.weights.flat_grad[bounds[-1] :])
         d_stream = torch.zeros_like(self.normed, dtype=torch.float32)
         self.d_normed *= (self.factor * scale)[:, None]
         d = self.ops.norm_backward(self.d_normed, self.normed, torch.ones_like(self.factor), d_stream)
-        del self.d_head, self.d_normed, self.normed
-        for number, block in reversed(list(enumerate(self.weights.blocks))):
+        del self.d_normed, self.normed
+        for number, block in reversed(list(enumerate(self.blocks))):
             d = self._block_backward(block, self.saved.pop(), d, d_stream)
             if ready and number % _BLOCKS_A_BUCKET == 0:
                 end = min(number + _BLOCKS_A_BUCKET, self.config.n_layers)

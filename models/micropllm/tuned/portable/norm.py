@@ -15,9 +15,9 @@ _ROWS_AND_WARPS = [(1, 2), (1, 4), (4, 4)]
 def _tile(count: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """Its rows, its elements' places, and which of them exist."""
     # Last rows first: those are what the product before has left in the cache.
-    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)[:, None]
+    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)
     columns = tl.arange(0, BLOCK)[None, :]
-    return rows, rows.to(tl.int64) * WIDTH + columns, (rows < count) & (columns < WIDTH)
+    return rows, rows.to(tl.int64)[:, None] * WIDTH + columns, (rows < count)[:, None] & (columns < WIDTH)
 
 
 @tuned(_ROWS_AND_WARPS, ["count", "WIDTH"], overwrites=["stream"])
@@ -38,8 +38,8 @@ def _add_and_normalise(
     if addend is not None:
         x += tl.load(addend + at, exists, other=0)
         tl.store(stream + at, x, exists)
-    factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + EPS)
-    tl.store(normed + at, x * factor, exists)
+    factor = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)
+    tl.store(normed + at, x * factor[:, None], exists)
     tl.store(factors + rows, factor, rows < count)
 
 
@@ -77,7 +77,7 @@ def _normalise_backward(
     x = tl.load(normed + at, exists, other=0).to(tl.float32)
     total = tl.load(d_stream + at, exists)
     factor = tl.load(factors + rows, rows < count)
-    total += factor * (d - x * (tl.sum(d * x, 1, keep_dims=True) / WIDTH))
+    total += factor[:, None] * (d - x * (tl.sum(d * x, 1) / WIDTH)[:, None])
     tl.store(d_stream + at, total, exists)
     tl.store(d_low + at, total, exists)
 

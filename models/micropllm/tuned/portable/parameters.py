@@ -121,10 +121,11 @@ def _update(
     clip, first, correction = tl.load(factors), tl.load(factors + 1), tl.load(factors + 2)
     rate = tl.load(learning_rate) * first
     decay = 1 - tl.load(learning_rate) * weight_decay
-    g = tl.load(grad + at, exists) * clip
-    tl.store(grad + at, 0.0, exists)
     if skip is not None and tl.load(skip) != 0:
+        # Not once for both cases: a store before the other loads makes the kernel three times as slow.
+        tl.store(grad + at, 0.0, exists)
         return
+    g = tl.load(grad + at, exists) * clip
     m = beta1 * tl.load(mean + at, exists) + (1 - beta1) * g
     v = BETA2 * tl.load(square + at, exists) + (1 - BETA2) * g * g
     tl.store(
@@ -134,6 +135,7 @@ def _update(
     )
     tl.store(mean + at, m, exists)
     tl.store(square + at, v, exists)
+    tl.store(grad + at, 0.0, exists)
 
 
 def clip_and_update(
