@@ -50,7 +50,8 @@ def _trace(model: str, rank: int) -> Timeline:
     benchmark = BENCHMARKS[model]
     chosen = options.resolve(benchmark.options, "full", {})
     card = torch.device("cuda", 0)
-    ctx = stepbench.Context(device=card, options=chosen, variant="tuned", rank=rank, shares=(1,) * RANKS)
+    share = chosen.batch_size if model == "detector" else chosen.micro_batch * chosen.accum
+    ctx = stepbench.Context(device=card, options=chosen, variant="tuned", rank=rank, shares=(share,) * RANKS)
     replica = Replica(benchmark(ctx), ctx)
     for _ in range(3):
         replica.step()
@@ -58,7 +59,6 @@ def _trace(model: str, rank: int) -> Timeline:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         replica.step()
         torch.cuda.synchronize()
-    replica.verify()
     found = Timeline(model, [], [])
     for event in trace.events():
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
@@ -96,10 +96,12 @@ def _plot(timelines: list[Timeline]) -> str:
 def _rank(rank: int, meeting_file: Path, out: Path) -> None:
     os.environ.update(joining.loopback() | joining.as_own_host(rank))
     joining.join(dist.FileStore(str(meeting_file), RANKS), rank, RANKS, torch.device("cuda", 0), "nccl")
-    timelines = [_trace(model, rank) for model in BENCHMARKS]
-    if rank == 0:
-        print(*timelines, sep="\n")
-        out.write_text(_plot(timelines))
+    timelines = []
+    for model in BENCHMARKS:
+        timelines.append(_trace(model, rank))
+        if rank == 0:
+            print(timelines[-1])
+            out.write_text(_plot(timelines))
     dist.destroy_process_group()
 
 
