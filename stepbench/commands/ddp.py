@@ -4,13 +4,15 @@ import argparse
 import dataclasses
 import os
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from stepbench.commands import _flags
 from stepbench.commands._saving import Saving
 from stepbench.core import record
-from stepbench.ddp import launch
+from stepbench.core.terminal import printable
 from stepbench.ddp.job import Job, RunSettings, check_lists, choose_cards, options_of
 from stepbench.ddp.result import ParallelResult
 from stepbench.errors import BadInput, Exit
@@ -178,9 +180,35 @@ def _report(args: argparse.Namespace, job: Job, result: ParallelResult, *, save:
         saving.finish(f"Saved in {args.json}")
 
 
+def _say(job: Job, phase: str) -> None:
+    print(printable(f"{job.side.name}: {phase}"), file=sys.stderr)
+
+
+def _on_this_machine(args: argparse.Namespace) -> ParallelResult:
+    _flags.check_outputs(args)
+    job, result = _prepare(args, args.nproc, args.nproc)
+    from stepbench.ddp.supervisor import supervise  # imports torch
+
+    result.update(supervise(job, lambda phase: _say(job, phase)))
+    _report(args, job, result)
+    return result
+
+
+def _die_with_parent() -> None:
+    """torchrun gives each rank a session of its own, so a rank would outlive a torchrun that is killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(Exit.ERROR)  # its worker dies with it
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _as_rank(args: argparse.Namespace) -> ParallelResult:
     """Under the user's own torchrun. Each node prints the report, and one rank saves it."""
-    launch.die_with_parent()
+    _die_with_parent()
     rank = int(os.environ["RANK"])
     local_rank = int(os.environ["LOCAL_RANK"])
     world = int(os.environ["WORLD_SIZE"])
@@ -191,13 +219,13 @@ def _as_rank(args: argparse.Namespace) -> ParallelResult:
     if rank == 0:
         _flags.check_outputs(args)
     job, result = _prepare(args, ranks, world)
-    from stepbench.ddp.supervisor import supervise  # imports torch
+    from stepbench.ddp import torchrun  # imports torch
 
     def say(phase: str) -> None:
         if local_rank == 0:
-            print(f"{result.name}: {phase}", file=sys.stderr)
+            _say(job, phase)
 
-    fields, left = supervise(job, say)
+    fields, left = torchrun.supervise(job, say)
     result.update(fields)
     first_of_node = rank - local_rank
     left_from_here = [other for other in left if other >= first_of_node]
@@ -207,13 +235,8 @@ def _as_rank(args: argparse.Namespace) -> ParallelResult:
 
 
 def main(args: argparse.Namespace) -> Exit:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        result = _as_rank(args)
-    else:
-        _flags.check_outputs(args)
-        job, result = _prepare(args, args.nproc, args.nproc)
-        result.update(launch.launch(job))
-        _report(args, job, result)
+    run = _as_rank if "TORCHELASTIC_RUN_ID" in os.environ else _on_this_machine
+    result = run(args)
     if result.status != "ok":
         return Exit.ERROR
     return Exit.FINE

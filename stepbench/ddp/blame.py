@@ -9,7 +9,7 @@ _CAUSES_FIRST = ("interrupted", "killed", "crash", "memory", "input", "skip", "e
 
 @dataclass(frozen=True)
 class Answer:
-    """What a supervisor says of its rank at the end."""
+    """How a rank stands at the end."""
 
     kind: str
     """done; running; stalled; interrupted; or the kind of its worker's `WorkerError`."""

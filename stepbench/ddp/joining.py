@@ -1,16 +1,15 @@
-"""How ranks find each other, whether torchrun started them (`launch`) or a benchmark did (`team`)."""
+"""How ranks form a process group."""
 
 import datetime
 import os
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:  # `launch` runs in the command's process, which does without torch
-    import torch
-    import torch.distributed as dist
+import torch
+import torch.distributed as dist
 
 # Whoever started the ranks keeps the time, and can name the one that hangs.
-_NEVER = datetime.timedelta(days=1)
+NEVER = datetime.timedelta(days=1)
 
 
 def loopback() -> dict[str, str]:
@@ -31,23 +30,19 @@ def as_own_host(rank: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"stepbench-rank-{rank}"}
 
 
-def default_backend(device: "torch.device", cards_are_shared: bool = False) -> str:
+def default_backend(device: torch.device, cards_are_shared: bool = False) -> str:
     if device.type == "cpu" or cards_are_shared:
         return "gloo"
     return "nccl"
 
 
-def join(store: "dist.Store", rank: int, world: int, device: "torch.device", backend: str) -> None:
+def join(store: dist.Store, rank: int, world: int, device: torch.device, backend: str) -> None:
     """Make the default process group. Returns once every rank has come."""
-    import torch.distributed as dist
-
     card = device if backend == "nccl" else None
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=_NEVER, device_id=card)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=NEVER, device_id=card)
 
 
 def collectives_entered() -> int:
     """A rank that holds the others up has entered fewer than they have."""
-    import torch.distributed as dist
-
     group: Any = dist.group.WORLD
     return group._get_sequence_number_for_group() if group else 0

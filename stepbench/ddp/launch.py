@@ -1,98 +1,116 @@
-"""Starts a job's ranks on this machine, through torchrun."""
+"""Starts the workers of ranks, and keeps track of how each is doing."""
 
-import contextlib
-import json
-import os
-import pickle
-import subprocess
-import sys
-import threading
 import time
-from pathlib import Path
+from collections.abc import Mapping
+from concurrent import futures
+from contextlib import ExitStack
 from typing import Any
 
-from stepbench.core import files, scratch
-from stepbench.core.project import HARNESS
-from stepbench.core.terminal import printable
-from stepbench.ddp.job import Job
-from stepbench.ddp.joining import loopback
-from stepbench.errors import Exit
-from stepbench.process.group import ProcessGroup, cause_of_death
+import torch.distributed as dist
 
-_RANK = """
-import sys
-sys.path.insert(0, sys.argv[1])
-from stepbench.ddp.launch import rank_main
-rank_main(sys.argv[2])
-"""
+from stepbench.core.side import Side
+from stepbench.ddp import link
+from stepbench.ddp.blame import Answer
+from stepbench.process.worker import Worker, WorkerError
+
+_SILENT_SECONDS = 6 * link.BEAT_SECONDS
+_LONGEST_GAP_SECONDS = 1
 
 
-def die_with_parent() -> None:
-    """torchrun gives each rank a session of its own, so a rank would outlive a torchrun that is killed."""
-    parent = os.getppid()
+class Age:
+    """How long a value has stayed the same, if asked often.
 
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.25)
-        os._exit(Exit.ERROR)  # its worker dies with it
+    A long gap counts as a short one, since a gate stops all the ranks for the other side's turn.
+    """
 
-    threading.Thread(target=watch, daemon=True).start()
+    def __init__(self) -> None:
+        self._value: object = None
+        self._asked_at = time.monotonic()
+        self.seconds = 0.0
 
-
-def _torchrun(ranks: int, folder: Path) -> list[str]:
-    command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    # Port 0 leaves the choice to the kernel, so two runs cannot collide.
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=true"]
-    command += ["--local-addr=127.0.0.1", f"--log-dir={folder / 'torchrun'}", "--no-python"]
-    return [*command, sys.executable, "-P", "-c", _RANK, str(HARNESS.parent), str(folder)]
-
-
-def launch(job: Job) -> dict[str, Any]:
-    """The fields of the result."""
-    with scratch.folder() as folder, (folder / "log").open("wb") as log:
-        (folder / "job").write_bytes(pickle.dumps(job))
-        group = ProcessGroup(
-            _torchrun(len(job.devices), folder),
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env={**loopback(), **os.environ},
-        )
-        threading.Thread(target=_relay, args=[group], daemon=True).start()
-        outcome = folder / "outcome.json"
-        try:
-            while group.process.poll() is None and not outcome.exists():
-                time.sleep(0.1)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                group.process.wait(5)  # for the other ranks' steps to clean up
-        finally:
-            group.close()
-        if outcome.exists():
-            return json.loads(outcome.read_text())
-        who = "rank 0" if len(job.devices) == 1 else "every rank"
-        return {
-            "status": "error",
-            "reason": f"{who} ended with no result, and torchrun {cause_of_death(group.process.returncode)}",
-            "details": (folder / "log").read_text(errors="replace")[-4000:],
-        }
+    def __call__(self, value: object) -> float:
+        now = time.monotonic()
+        self.seconds += min(now - self._asked_at, _LONGEST_GAP_SECONDS)
+        self._asked_at = now
+        if value != self._value:
+            self._value = value
+            self.seconds = 0
+        return self.seconds
 
 
-def _relay(group: ProcessGroup) -> None:
-    """The ranks are in the background, where writing to a terminal can stop them."""
-    for line in group.process.stdout or ():
-        print(printable(line.decode(errors="replace")), end="", file=sys.stderr)
+class Launched:
+    """One rank's worker, its latest call, and the state that it last posted."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.call: futures.Future[Any] = futures.Future()
+        self.state: dict[str, Any] = link.FIRST_STATE
+        self.in_task = Age()
+        self.silence = Age()
+
+    @property
+    def failed(self) -> bool:
+        return self.call.done() and self.call.exception() is not None
+
+    def answer(self, stall: str | None) -> Answer:
+        """`stall` says how a time limit was passed, if one was."""
+        kind, message, details = "running", "", ""
+        if self.call.done():
+            try:
+                self.call.result()
+                return Answer("done")
+            except WorkerError as error:
+                kind, message, details = error.kind, str(error), error.details
+        elif stall:
+            kind, message = "stalled", stall
+        facts = {name: self.state[name] for name in ("doing", "idle", "collectives")}
+        silent = self.silence.seconds > _SILENT_SECONDS
+        return Answer(kind, message, details or self.worker.log(), silent=silent, **facts)
 
 
-def rank_main(folder: str) -> None:
-    die_with_parent()
-    from stepbench.ddp.supervisor import supervise  # imports torch
+class Ranks:
+    """A worker for each of `sides`, by rank. A thread listens to each, so any failure shows at once."""
 
-    job = pickle.loads(Path(folder, "job").read_bytes())
-    rank = int(os.environ["RANK"])
+    def __init__(self, sides: Mapping[int, Side], store: dist.Store) -> None:
+        self._store = store
+        with ExitStack() as stack:
+            self.each = {rank: Launched(stack.enter_context(Worker(side))) for rank, side in sides.items()}
+            self._listeners = stack.enter_context(futures.ThreadPoolExecutor(max(len(sides), 1)))
+            stack.callback(self._kill_the_busy)
+            self.close = stack.pop_all().close
 
-    def say(phase: str) -> None:
-        if rank == 0:
-            print(f"{job.side.name}: {phase}", flush=True)
+    def send(self, method: str, /, **arguments: object) -> None:
+        """Each gets its `rank` too."""
+        for rank, launched in self.each.items():
+            launched.worker.send(method, rank=rank, **arguments)
+            launched.call = self._listeners.submit(launched.worker.receive)
 
-    fields, left = supervise(job, say)
-    if rank == left[0]:
-        files.write_json(Path(folder, "outcome.json"), fields)
+    @property
+    def failed(self) -> bool:
+        return any(launched.failed for launched in self.each.values())
+
+    def _calls(self) -> list[futures.Future[Any]]:
+        return [launched.call for launched in self.each.values()]
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether all have finished their calls. It returns as soon as one fails."""
+        return not futures.wait(self._calls(), seconds, futures.FIRST_EXCEPTION).not_done
+
+    def settle(self) -> None:
+        """The first to fail may have been brought down by another's crash, so give that time to show."""
+        futures.wait(self._calls(), 1)
+
+    def refresh(self) -> None:
+        for rank, launched in self.each.items():
+            launched.state = link.read(self._store, f"state/{rank}") or launched.state
+            launched.in_task(launched.state["task"])
+            launched.silence(launched.state.get("beat"))
+
+    def kill(self) -> None:
+        for launched in self.each.values():
+            launched.worker.group.process.kill()
+
+    def _kill_the_busy(self) -> None:
+        for launched in self.each.values():
+            if not launched.call.done():
+                launched.worker.group.process.kill()

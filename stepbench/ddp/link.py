@@ -1,28 +1,46 @@
-"""A rank's line to the others and to its supervisor, through torchrun's key-value store.
+"""A rank's line to the others and to whoever started it, through a key-value store.
 
 It needs no process group, so a step can be measured alone before there is one.
 """
 
-import datetime
 import json
-import os
+import socket
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from stepbench.ddp.joining import collectives_entered
+from stepbench.ddp.joining import NEVER, collectives_entered
 
 BEAT_SECONDS = 0.5
+FIRST_STATE = {"task": 0, "doing": "starting", "slow": True, "idle": False, "collectives": 0}
 _POLL_SECONDS = 0.03
 
 
-def of_this_attempt(store: dist.Store) -> dist.Store:
-    """torchrun keeps its store when it restarts the ranks."""
-    return dist.PrefixStore(f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+class Meeting(NamedTuple):
+    """Where the store of `world` ranks is."""
+
+    host: str
+    port: int
+    world: int
+    prefix: str = "stepbench"
+
+    def connect(self) -> dist.Store:
+        """A connection serves one call at a time, so each thread that may wait needs its own."""
+        return dist.PrefixStore(self.prefix, dist.TCPStore(self.host, self.port, timeout=NEVER))
+
+
+@contextmanager
+def hosting(world: int) -> Iterator[Meeting]:
+    """A store that only this machine can reach. The kernel chooses its port, so two runs cannot collide."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host, port = listener.getsockname()
+        descriptor = listener.detach()
+    server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor)
+    yield Meeting(host, server.port, world)
 
 
 def read(store: dist.Store, key: str) -> Any:
@@ -33,14 +51,14 @@ def read(store: dist.Store, key: str) -> Any:
 
 
 class Link:
-    def __init__(self) -> None:
-        self.rank = int(os.environ["RANK"])
-        self.world = int(os.environ["WORLD_SIZE"])
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self.store = of_this_attempt(dist.TCPStore(*address, timeout=datetime.timedelta(minutes=5)))
+    def __init__(self, meeting: Meeting, rank: int) -> None:
+        self.meeting = meeting
+        self.rank = rank
+        self.world = meeting.world
+        self.store = meeting.connect()
         self._gathers = 0
         self._posting = threading.Lock()
-        self._state: dict[str, Any] = {"task": 0, "doing": "starting", "slow": True, "idle": False}
+        self._state: dict[str, Any] = FIRST_STATE
         threading.Thread(target=self._beat, daemon=True).start()
 
     def begin(self, doing: str, *, slow: bool = False) -> None:
@@ -54,9 +72,10 @@ class Link:
             self.store.set(f"state/{self.rank}", json.dumps(state))
 
     def _beat(self) -> None:
-        while True:
-            self._post()
-            time.sleep(BEAT_SECONDS)
+        with suppress(dist.DistError):  # the store goes when the run ends
+            while True:
+                self._post()
+                time.sleep(BEAT_SECONDS)
 
     def _await(self, keys: list[str]) -> None:
         """Has no time limit: the supervisor of the rank that it waits for holds that rank to one."""

@@ -21,7 +21,7 @@ from stepbench.core.declaration import Context
 from stepbench.ddp import balance, joining, probe, result
 from stepbench.ddp.balance import Share, Speed
 from stepbench.ddp.job import ACCUM, MICRO_BATCH, PER_RANK, RunSettings
-from stepbench.ddp.link import Link
+from stepbench.ddp.link import Link, Meeting
 from stepbench.ddp.replica import Brake, Replica, gradient_bytes, parts
 from stepbench.errors import BadInput
 from stepbench.host import cpu, gpu
@@ -39,16 +39,16 @@ _PROBE_SECONDS = 0.7
 _USABLE_MEMORY = 0.9  # the rest is for the communicator, and for fragmentation
 
 
-def run(session: SuiteSession, settings: dict[str, Any]) -> dict[str, Any]:
+def run(session: SuiteSession, rank: int, meeting: list[Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The fields of the run's result, the same on every rank."""
-    return _Rank(session, RunSettings(**settings)).run()
+    return _Rank(session, Link(Meeting(*meeting), rank), RunSettings(**settings)).run()
 
 
 class _Rank:
-    def __init__(self, session: SuiteSession, settings: RunSettings) -> None:
+    def __init__(self, session: SuiteSession, link: Link, settings: RunSettings) -> None:
         self.session = session
         self.settings = settings
-        self.link = Link()
+        self.link = link
         self.device = session.device
         self.rank = self.link.rank
         self.brake = Brake(settings.slowdown(self.rank), self.device)
@@ -259,7 +259,7 @@ class _Rank:
 
     def _together(self, shares: list[Share], backend: str, contexts: int) -> dict[str, Any]:
         self.link.begin("joining the other ranks", slow=True)
-        store = dist.PrefixStore("group", self.link.store)
+        store = dist.PrefixStore("group", self.link.meeting.connect())
         joining.join(store, self.rank, self.link.world, self.device, backend)
         facts = self._set_up(shares[self.rank], self.rank, tuple(share.samples for share in shares))
         slowdown = self.settings.slowdown(self.rank)

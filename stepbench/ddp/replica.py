@@ -103,9 +103,15 @@ class Replica:
         self.stamps: list[Any] = []
         self._rounds = 0
         self._odd_steps = 0
-        totals = torch.tensor([step.items, step.precision == "fp16"], dtype=torch.float64, device=ctx.device)
+        own = [step.items, step.precision == "fp16", self._parts.join is not None]
+        totals = torch.tensor(own, dtype=torch.float64, device=ctx.device)
         dist.all_reduce(totals)
-        self.items, in_fp16 = totals.tolist()
+        self.items, in_fp16, joining = totals.tolist()
+        if 0 < joining < dist.get_world_size():
+            raise BadInput(
+                f"only {joining:g} of the ranks sum their own gradients (Parallel's join), in buckets that "
+                "the others' DistributedDataParallel does not share: give all of them the same kind of step"
+            )
         if 0 < in_fp16 < dist.get_world_size():
             raise BadInput(
                 f"only {in_fp16:g} of the ranks run in fp16, whose scaled gradients cannot be added to the "

@@ -9,21 +9,19 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from stepbench.core import project, scratch
+from stepbench.core import project
 from stepbench.core.declaration import Context, Step
 from stepbench.core.side import Side
-from stepbench.ddp import joining, watchdog
+from stepbench.ddp import joining, link
 from stepbench.ddp.helpers import Helpers
+from stepbench.ddp.launch import Ranks
 from stepbench.ddp.replica import Replica
-from stepbench.process.worker import Worker
 from stepbench.worker.imports import Checkout
 from stepbench.worker.suite_session import SuiteSession, seed_everything
 
@@ -42,17 +40,17 @@ class _Rank:
     step: Step
     replica: Replica | None = None
 
-    def __init__(self, set_up: SetUp, ctx: Context[Any]) -> None:
+    def __init__(self, set_up: SetUp, ctx: Context[Any], meeting: link.Meeting) -> None:
         self._set_up = set_up
+        self._meeting = meeting
         self._ctx = ctx
         if ctx.device.type == "cuda":
             torch.cuda.set_device(ctx.device)
 
-    def join(self, meeting_file: str) -> None:
+    def join(self) -> None:
         ctx = self._ctx
-        world = len(ctx.shares)
         backend = joining.default_backend(ctx.device)
-        joining.join(dist.FileStore(meeting_file, world), ctx.rank, world, ctx.device, backend)
+        joining.join(self._meeting.connect(), ctx.rank, self._meeting.world, ctx.device, backend)
 
     def set_up(self) -> None:
         seed_everything(self._ctx.seed)
@@ -91,17 +89,17 @@ class _Rank:
 _this_helper: _Rank
 
 
-def _become_helper(session: SuiteSession, group: int, pickled: str, folder: str) -> None:
+def _become_helper(session: SuiteSession, rank: int, group: int, pickled: str) -> None:
     global _this_helper
     os.setpgid(0, group)  # the gate pauses a benchmark's process group between its turns
-    set_up, ctx = pickle.loads(bytes.fromhex(pickled))
-    watchdog.keep_pulse(Path(folder), ctx.rank)
-    _this_helper = _Rank(set_up, ctx)
+    set_up, contexts, meeting = pickle.loads(bytes.fromhex(pickled))
+    link.Link(meeting, rank)  # which goes on posting this rank's signs of life
+    _this_helper = _Rank(set_up, contexts[rank], meeting)
 
 
-def _follow(session: SuiteSession, action: str, **arguments: object) -> None:
+def _follow(session: SuiteSession, rank: int, action: str) -> None:
     """What it returns is dropped unread, as only rank 0's is reported."""
-    getattr(_this_helper, action)(**arguments)
+    getattr(_this_helper, action)()
 
 
 def _devices(first: torch.device, world: int) -> list[torch.device]:
@@ -118,18 +116,15 @@ def _own_project() -> project.Project:
     return project.find()
 
 
-def _start_helpers(
-    stack: ExitStack, set_up: SetUp, contexts: list[Context[Any]], threads: int, folder: Path
-) -> Helpers:
-    workers = []
-    for ctx in contexts:
-        worker = stack.enter_context(Worker(Side(_own_project(), device=str(ctx.device), threads=threads)))
-        pickled = pickle.dumps((set_up, dataclasses.replace(ctx, mark=Context.mark))).hex()
-        worker.send(f"{__name__}:_become_helper", group=os.getpgrp(), pickled=pickled, folder=str(folder))
-        workers.append(worker)
-    helpers = Helpers(workers, stack.enter_context(ThreadPoolExecutor(max(len(workers), 1))), folder)
-    stack.callback(helpers.close)
-    return helpers
+def _launch_helpers(
+    set_up: SetUp, contexts: list[Context[Any]], threads: int, meeting: link.Meeting
+) -> Ranks:
+    unmarked = [dataclasses.replace(ctx, mark=Context.mark) for ctx in contexts]
+    pickled = pickle.dumps((set_up, unmarked, meeting)).hex()
+    sides = {ctx.rank: Side(_own_project(), device=str(ctx.device), threads=threads) for ctx in contexts[1:]}
+    ranks = Ranks(sides, meeting.connect())
+    ranks.send(f"{__name__}:_become_helper", group=os.getpgrp(), pickled=pickled)
+    return ranks
 
 
 class _Team:
@@ -143,10 +138,10 @@ class _Team:
         self._steps = 0
         self._slowest = 0.0
 
-    def start(self, meeting_file: Path) -> None:
+    def start(self) -> None:
         # Before rank 0 waits for the others to join, as nothing could end that wait if one had not started.
         self._helpers.alongside(lambda: None, "starting", self._long_timeout)
-        self._do("join", "joining the other ranks", meeting_file=str(meeting_file))
+        self._do("join", "joining the other ranks")
         self._do("set_up", "setting up")
 
     def step(self) -> object:
@@ -169,10 +164,9 @@ class _Team:
         else:
             self._do("close", "finishing")
 
-    def _do(self, action: str, doing: str, limit: float | None = None, **arguments: object) -> Any:
-        self._helpers.send(f"{__name__}:_follow", action=action, **arguments)
-        own = getattr(self._first, action)
-        return self._helpers.alongside(lambda: own(**arguments), doing, limit or self._long_timeout)
+    def _do(self, action: str, doing: str, limit: float | None = None) -> Any:
+        self._helpers.send(f"{__name__}:_follow", action=action)
+        return self._helpers.alongside(getattr(self._first, action), doing, limit or self._long_timeout)
 
 
 def together(set_up: SetUp, ctx: Context[Any], shares: tuple[int, ...], timeout: float = TIMEOUT) -> Step:
@@ -188,11 +182,12 @@ def together(set_up: SetUp, ctx: Context[Any], shares: tuple[int, ...], timeout:
     threads = max(1, torch.get_num_threads() // world)
     torch.set_num_threads(threads)
     joining.prefer_loopback()
-    first = _Rank(set_up, contexts[0])
     with ExitStack() as stack:
-        folder = stack.enter_context(scratch.folder())
-        team = _Team(first, _start_helpers(stack, set_up, contexts[1:], threads, folder), timeout)
-        team.start(folder / "store")
+        meeting = stack.enter_context(link.hosting(world))
+        first = _Rank(set_up, contexts[0], meeting)
+        ranks = stack.enter_context(closing(_launch_helpers(set_up, contexts, threads, meeting)))
+        team = _Team(first, stack.enter_context(closing(Helpers(ranks))), timeout)
+        team.start()
         stack.callback(team.close)
         close = stack.pop_all().close
 

@@ -125,8 +125,8 @@ def overflow(variant, device, rank, world):
     return {"moved": moved, "check": replica.check()}
 
 
-def mixed_precisions(rank):
-    ctx, step = language_model("reference", CPU, 1, 1, {"precision": "fp32" if rank else "fp16"})
+def refusal(variant, given):
+    ctx, step = language_model(variant, CPU, 1, 1, given)
     try:
         Replica(step, ctx)
     except stepbench.BadInput as error:
@@ -195,7 +195,8 @@ def experiments(device, rank, world):
         simulate_graphs(patch)
         patch.setattr(CapturedTrainer, "_graphs", property(lambda _: True, lambda *_: None), raising=False)
         found["replayed"] = joined_batch("tuned", device, rank, world)
-    found |= {"mixed precisions": mixed_precisions(rank)}
+    found["mixed precisions"] = refusal("reference", {"precision": "fp32" if rank else "fp16"})
+    found["mixed buckets"] = refusal("reference" if rank else "tuned", {})
     faults = ("none", "bypass", "bypass on the same data", "one bit", "nan")
     return found | {fault: toy(rank, fault) for fault in faults}
 

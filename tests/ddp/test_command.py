@@ -1,4 +1,4 @@
-"""The real command, with real torchrun. A rank takes seconds to start, so each run shows several things."""
+"""The real command. A rank takes seconds to start, so each run shows several things."""
 
 import json
 import os
@@ -182,6 +182,25 @@ def test_a_second_run_gets_a_port_and_a_killed_run_leaves_no_process(own):
     first.send_signal(signal.SIGKILL)
     first.communicate()
     assert code == 2 and "rank 0, in step 3: out of memory" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raise", "rank 1, in step 3: ValueError: bad batch"), ("hang", "rank 1 hung in step 3")],
+)
+def test_a_faulty_rank_is_named_under_the_users_torchrun(own, fault, message):
+    own.env |= loopback()
+    meet = (
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    )
+    command = ("-m", "stepbench", "ddp", "own", *QUICK, "--timeout", 3, "-u", f"fault={fault}")
+    node = own.start(*meet, *command, "--json", "ended.json", module="torch.distributed.run")
+    output = node.communicate()[0]
+    (entry,) = json.loads((own.root / "ended.json").read_text())["benchmarks"]
+    assert node.returncode and message in output and entry["reason"].startswith(message)
 
 
 def test_a_list_of_the_wrong_length_is_refused_at_once(own):

@@ -62,6 +62,11 @@ def test_scaled_gradients_are_not_added_to_unscaled_ones(found):
         assert "only 1 of the ranks run in fp16" in rank["mixed precisions"]
 
 
+def test_a_ranks_own_buckets_are_not_added_to_the_wrappers(found):
+    for rank in found[3]:
+        assert "only 1 of the ranks sum their own gradients" in rank["mixed buckets"]
+
+
 def test_bf16_gradients_are_half_the_size_and_leave_the_weights_equal(found):
     for rank in found[3]:
         halved = rank["bf16 gradients"]

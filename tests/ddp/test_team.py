@@ -66,9 +66,9 @@ def test_the_ranks_losses_are_summed_and_no_helper_reads_its_own(results):
 @pytest.mark.parametrize(
     ("variant", "reason"),
     [
-        ("raises", "rank 2: ValueError: bad batch"),
-        ("exits", "rank 1: the worker exited with code 7"),
-        ("set_up_raises", "rank 1: ValueError: no shard"),
+        ("raises", "rank 2, in step 3: ValueError: bad batch"),
+        ("exits", "rank 1, in step 3: the worker exited with code 7"),
+        ("set_up_raises", "rank 1, setting up: ValueError: no shard"),
         ("first_raises", "RuntimeError: its own fault"),
     ],
 )
