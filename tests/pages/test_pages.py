@@ -107,7 +107,7 @@ def document(command, *results):
 STORED = [
     ROOT / f"tests/stable/{name}-1.json" for name in ("run", "gate", "ddp", "profile", "recipe", "sweep")
 ]
-PUBLISHED = [path for path in sorted(ROOT.glob("docs/records/*.json")) if "calibration" not in path.name]
+PUBLISHED = [*sorted(ROOT.glob("docs/records/*.json")), *sorted(ROOT.glob("tests/pages/gpu-run-*.json"))]
 FAILED = {
     "failed run": document("run", failed(Result)),
     "failed profile": document("profile", failed(Profile)),
