@@ -1,12 +1,14 @@
 """The end of what a worker has printed."""
 
 import fcntl
+import mmap
 import os
 import tempfile
 import threading
 
 KEPT_BYTES = 1 << 22
 _TRIM_SECONDS = 0.1
+_BLOCK_BYTES = 512
 
 
 class Log:
@@ -24,26 +26,29 @@ class Log:
     def fileno(self) -> int:
         return self._file.fileno()
 
-    def _size(self) -> int:
-        return os.fstat(self.fileno()).st_size
-
-    def _last(self, limit: int) -> bytes:
-        return os.pread(self.fileno(), limit, max(0, self._size() - limit))
-
     def _keep_short(self) -> None:
         while not self._closing.wait(_TRIM_SECONDS):
-            if self._size() > 4 * KEPT_BYTES:
-                self.cut_back(KEPT_BYTES)
+            with self._lock:
+                status = os.fstat(self.fileno())
+                if min(status.st_size, status.st_blocks * _BLOCK_BYTES) > 4 * KEPT_BYTES:
+                    self._free_the_first(status.st_size - KEPT_BYTES)
 
-    def cut_back(self, limit: int) -> None:
-        with self._lock:
-            kept = self._last(limit)
+    def _free_the_first(self, count: int) -> None:
+        """By a hole. Cutting the file short would lose what is being written, which may be last words."""
+        try:
+            with mmap.mmap(self.fileno(), count - count % mmap.PAGESIZE) as old:
+                old.madvise(mmap.MADV_REMOVE)
+        except OSError:  # a file system without holes
             os.ftruncate(self.fileno(), 0)
-            os.write(self.fileno(), kept)
+
+    def clear(self) -> None:
+        with self._lock:
+            os.ftruncate(self.fileno(), 0)
 
     def tail(self, limit: int = 4000) -> str:
         with self._lock:
-            return self._last(limit).decode(errors="replace")
+            last = os.pread(self.fileno(), limit, max(0, os.fstat(self.fileno()).st_size - limit))
+        return last.lstrip(b"\0").decode(errors="replace")
 
     def last_lines(self, count: int, width: int = 200) -> list[str]:
         lines = [line.rstrip()[:width] for line in self.tail(1 << 16).splitlines() if line.strip()]

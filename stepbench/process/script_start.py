@@ -108,7 +108,7 @@ class ScriptStart(Worker):
     def _where_it_stands(self) -> list[str]:
         members = self.group.members()[1:]
         trainers = [member for member in members if member.pid == self.group.trainer] or members[-1:]
-        self._log.cut_back(0)
+        self._log.clear()
         for trainer in trainers:
             with contextlib.suppress(psutil.Error):
                 trainer.send_signal(STACK_SIGNAL)

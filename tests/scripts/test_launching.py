@@ -1,5 +1,6 @@
 """The ways in which people start their scripts, and what is said when one does not train."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -139,7 +140,21 @@ def test_only_the_tail_of_the_output_is_kept(workspace):
     subprocess.run([sys.executable, "-c", talk], stdout=kept.fileno(), check=True)
     workspace.wait_for(lambda: len(kept.tail(1 << 30)) <= 4 * log.KEPT_BYTES)
     subprocess.run(["echo", "the very end"], stdout=kept.fileno(), check=True)
-    assert kept.last_lines(1) == ["the very end"]
+    assert kept.last_lines(2) == ["the end", "the very end"]
+    assert os.fstat(kept.fileno()).st_blocks * 512 <= 5 * log.KEPT_BYTES
+    kept.close()
+
+
+def test_no_line_is_lost_while_the_output_is_trimmed(monkeypatch):
+    monkeypatch.setattr(log, "KEPT_BYTES", 1 << 16)
+    monkeypatch.setattr(log, "_TRIM_SECONDS", 0.001)
+    kept = log.Log()
+    talk = "for line in range(40_000): print(line, 'x' * 100, flush=True)"
+    with subprocess.Popen([sys.executable, "-c", talk], stdout=kept.fileno()) as talker:
+        while talker.poll() is None:
+            numbers = [int(line.split()[0]) for line in kept.tail(1 << 20).splitlines()[1:-1]]
+            assert numbers == [numbers[0] + count for count in range(len(numbers))]
+    assert kept.last_lines(1, width=5) == ["39999"]
     kept.close()
 
 
