@@ -129,7 +129,9 @@ def test_copies_that_do_not_fit_together_take_turns(workspace):
 
 
 def test_calibration_plants_its_slowdown(workspace):
-    workspace.commit(suite(train="return stepbench.Step(lambda: sum(range(10**6)))"))
+    # Work of a fixed length: with one pair, a process's own speed would be in the ratio.
+    spin = "next(0 for end in [time.thread_time() + 0.01] for _ in range(10**9) if time.thread_time() > end)"
+    workspace.commit(suite(train=f"import time; return stepbench.Step(lambda: {spin})"))
     flags = ("--rounds", 1, "--slowdowns", "100%", "--budget", 1, "--device", "cpu")
     code, output, found = workspace.record("gate", "--calibrate", *flags)
     assert code == 0
