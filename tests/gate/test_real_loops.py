@@ -9,6 +9,8 @@ import signal
 
 import pytest
 
+from stepbench.ddp.joining import loopback
+
 SUITE = """
     import stepbench, work
 
@@ -17,7 +19,7 @@ SUITE = """
         return stepbench.Step(work.build(ctx.device), items=8)
 """
 LEARNER = """
-    import gc, os, time, torch, torch.nn as nn
+    import gc, os, time, torch, torch.distributed as dist, torch.nn as nn
     kept = []
 
     def build(device):
@@ -81,8 +83,12 @@ def gated(workspace, base, changes, *flags, budget=1, device="cpu", files=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_moved_log_a_fused_optimiser_a_full_buffer_and_a_longer_warm_up_are_no_change(workspace, device):
+def test_a_moved_log_a_fused_optimiser_full_buffers_and_a_longer_warm_up_are_no_change(workspace, device):
+    workspace.env |= loopback()
     changes = {
+        # torch keeps a record of each collective, up to a limit.
+        "# set-up": "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)",
+        "return loss.detach()": "[dist.all_reduce(torch.zeros(1)) for _ in range(3)]; return loss.detach()",
         "% 2 == 1": "% 2 == 0",
         "lr=1e-6": "lr=1e-6, fused=True",
         "# more": "kept.append(torch.ones(25_000, device=device)); del kept[:-20]",
