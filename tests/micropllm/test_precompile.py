@@ -3,11 +3,13 @@ import threading
 import pytest
 import torch
 
+from models.runtime.compilers import is_known_triton_release
 from models.runtime.precompile import precompile
 
 triton = pytest.importorskip("triton")
 
 
+@pytest.mark.skipif(not is_known_triton_release(), reason="under another Triton nothing is compiled ahead")
 def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkeypatch, tmp_path):
     from triton.backends.compiler import GPUTarget
 
