@@ -4,8 +4,6 @@ import argparse
 import dataclasses
 import os
 import sys
-import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +16,7 @@ from stepbench.ddp.result import ParallelResult
 from stepbench.errors import BadInput, Exit
 from stepbench.host import cpu
 from stepbench.measure import catalog, environment
+from stepbench.process.group import die_with_parent
 from stepbench.report import ddp_views
 
 _TOKEN_BUDGET = 2.8e9
@@ -194,21 +193,9 @@ def _on_this_machine(args: argparse.Namespace) -> ParallelResult:
     return result
 
 
-def _die_with_parent() -> None:
-    """torchrun gives each rank a session of its own, so a rank would outlive a torchrun that is killed."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.25)
-        os._exit(Exit.ERROR)  # its worker dies with it
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _as_rank(args: argparse.Namespace) -> ParallelResult:
     """Under the user's own torchrun. Each node prints the report, and one rank saves it."""
-    _die_with_parent()
+    die_with_parent()  # torchrun gives each rank a session of its own, which would outlive it
     rank = int(os.environ["RANK"])
     local_rank = int(os.environ["LOCAL_RANK"])
     world = int(os.environ["WORLD_SIZE"])

@@ -4,12 +4,14 @@ import contextlib
 import os
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, Protocol
 
 import psutil
 
-from stepbench.errors import Failure
+from stepbench.errors import Exit, Failure
 
 
 class Process(Protocol):
@@ -121,6 +123,18 @@ class ProcessGroup(Processes):
                 member.kill()
         self.process.wait()
         self._guard.communicate()
+
+
+def die_with_parent() -> None:
+    """For a process that someone else has started. Its own groups then die with it."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(Exit.ERROR)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def kind_of_death(returncode: int) -> Failure:
