@@ -6,6 +6,7 @@ from typing import Any
 import stepbench
 from stepbench import option
 from suites import micropllm
+from suites._parts.tokens import sequences_a_step
 
 _CPU_RANKS = 2
 
@@ -52,7 +53,7 @@ def step(ctx: stepbench.Context[StepOptions]) -> stepbench.Step:
     """MicroPLLM's tuned step under DistributedDataParallel, each rank with the same amount of work."""
     from stepbench.ddp.team import together
 
-    shares = (ctx.options.micro_batch * ctx.options.accum,) * _world(ctx)
+    shares = (sequences_a_step(ctx.options),) * _world(ctx)
     return together(_train, ctx, shares, ctx.options.rank_timeout)
 
 

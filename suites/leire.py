@@ -10,7 +10,13 @@ import stepbench
 from stepbench import option
 from suites._parts.devices import dtype_of, no_compiler
 from suites._parts.parallel import parallel
-from suites._parts.tokens import LARGEST_VOCABULARY, TokenType, token_batches
+from suites._parts.tokens import (
+    LARGEST_VOCABULARY,
+    LAST_MICRO_BATCH,
+    TokenType,
+    sequences_a_step,
+    token_batches,
+)
 
 if TYPE_CHECKING:
     from models.leire.model import Recursive, Transformer
@@ -35,6 +41,7 @@ class Options:
     loss_scale: float = option(2.0**14, "where fp16's gradient scaler starts", minimum=1, maximum=1e38)
     checkpointing: bool = option(False, "recompute each block in the backward pass", workload=False)
     compile_on_cpu: bool = option(False, "run stock and tuned there too", workload=False)
+    last_micro_batch: int | None = option(None, LAST_MICRO_BATCH, minimum=1, workload=False)
 
 
 def _skips(skipped: list[bool]) -> str:
@@ -119,7 +126,7 @@ def train(ctx: stepbench.Context[Options]) -> stepbench.Step:
             found["steps skipped by the scaler"] = _skips(trainer.skipped)
         return found
 
-    tokens = o.accum * o.micro_batch * o.context
+    tokens = sequences_a_step(o) * o.context
     return stepbench.Step(
         run=run,
         items=tokens,

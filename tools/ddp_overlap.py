@@ -17,6 +17,7 @@ import torch.multiprocessing
 import stepbench
 from stepbench.core import options, scratch
 from stepbench.ddp import joining
+from stepbench.ddp.balance import Share
 from stepbench.ddp.replica import Replica
 from suites import detector, leire, micropllm
 
@@ -50,7 +51,7 @@ def _trace(model: str, rank: int) -> Timeline:
     benchmark = BENCHMARKS[model]
     chosen = options.resolve(benchmark.options, "full", {})
     card = torch.device("cuda", 0)
-    share = chosen.batch_size if model == "detector" else chosen.micro_batch * chosen.accum
+    share = Share.of(chosen).samples
     ctx = stepbench.Context(device=card, options=chosen, variant="tuned", rank=rank, shares=(share,) * RANKS)
     replica = Replica(benchmark(ctx), ctx)
     for _ in range(3):

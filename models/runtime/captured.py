@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from models.runtime.exchange import Exchange
 from models.runtime.graphs import Recording
 from models.runtime.optimizers import DeviceRates, GraphGuard
-from models.runtime.training import Mark, Trainer
+from models.runtime.training import Batch, Mark, Trainer, tensors_of, weights_of
 
 Summing = Callable[[], AbstractContextManager[None]]
 """What a step's last micro-batch runs inside, after which the gradients are the sums over all ranks."""
+
+
+def _shapes(batch: Batch) -> str:
+    return " and ".join(str(list(tokens.shape)) for tokens in tensors_of(batch))
 
 
 class CapturedTrainer(Trainer, ABC):
@@ -42,34 +46,35 @@ class CapturedTrainer(Trainer, ABC):
         self._share = share
         self._recording = None
 
-    def step(self, batch: Tensor) -> Tensor:
+    def step(self, batch: Batch) -> Tensor:
         rates = self._device_rates()
         if not self._graphs or rates is None:
             return super().step(batch)
         if self._recording is None:
             return self._step_and_record(batch)
-        if batch.shape != self._batch.shape:
-            raise ValueError(f"the step was captured for {list(self._batch.shape)}, not {list(batch.shape)}")
+        if _shapes(batch) != _shapes(self._batch):
+            raise ValueError(f"the step was captured for {_shapes(self._batch)}, not {_shapes(batch)}")
         self._guard.check(self.optimizer)
         rates.send()
         # Pinned afresh each time: the host runs ahead, and would overwrite a fixed buffer before it is read.
-        self._batch.copy_(batch.pin_memory(), non_blocking=True)
+        for fixed, tokens in zip(tensors_of(self._batch), tensors_of(batch), strict=True):
+            fixed.copy_(tokens.pin_memory(), non_blocking=True)
         self._recording.replay()
         return self._recording.result.clone()
 
-    def _step_and_record(self, batch: Tensor) -> Tensor:
+    def _step_and_record(self, batch: Batch) -> Tensor:
         """The first step is also the graph's warm-up. Recording runs nothing, so no step is added."""
         self._batch = self.transfer(batch)
         loss, self._recording = Recording.after_running(lambda: self.train_on(self._batch))
         self._guard = GraphGuard(self.optimizer)
         return loss
 
-    def train_on(self, batch: Tensor) -> Tensor:
-        weight = self._share / len(batch)
+    def train_on(self, batch: Batch) -> Tensor:
+        weights = weights_of(batch)
         losses = []
         for index, tokens in enumerate(batch):
             with self._summing() if index == len(batch) - 1 else nullcontext():
-                losses.append(self._micro_batch(index, tokens, weight))
+                losses.append(self._micro_batch(index, tokens, self._share * weights[index]))
         self.update()
         return torch.stack(losses).sum()
 

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,26 @@ from models.runtime.optimizers import load_in_place
 
 MAX_GRAD_NORM = 1.0
 
+Batch = Tensor | Sequence[Tensor]
+"""Token ids [micro-batches, sequences, time + 1], or micro-batches of different numbers of sequences."""
+AnyBatch = TypeVar("AnyBatch", bound=Batch)
+
 Mark = Callable[[str], None]
 """Told the name of each stage of a step as it starts."""
 
 
 def no_mark(stage: str) -> None:
     pass
+
+
+def tensors_of(batch: Batch) -> Sequence[Tensor]:
+    return [batch] if isinstance(batch, Tensor) else batch
+
+
+def weights_of(batch: Batch) -> list[float]:
+    """Each micro-batch's part of the sequences."""
+    sizes = [len(tokens) for tokens in batch]
+    return [size / sum(sizes) for size in sizes]
 
 
 class Trainer:
@@ -43,18 +57,22 @@ class Trainer:
         self.scaled_steps = 0
         self._overflows: Tensor | int = 0
 
-    def step(self, batch: Tensor) -> Tensor:
-        """Train on host tokens [micro-batches, sequences, time + 1]. Returns the mean loss, with no sync."""
+    def step(self, batch: Batch) -> Tensor:
+        """Train on tokens that are on the host. Returns the mean loss, with no sync."""
         return self.train_on(self.transfer(batch))
 
-    def transfer(self, batch: Tensor) -> Tensor:
+    def transfer(self, batch: AnyBatch) -> AnyBatch:
         self.mark("transfer")
-        if self.device.type == "cuda":
-            return batch.pin_memory().to(self.device, non_blocking=True)
-        return batch.to(self.device)
+        moved = [self._to_device(tokens) for tokens in tensors_of(batch)]
+        return cast(AnyBatch, moved[0] if isinstance(batch, Tensor) else moved)
 
-    def train_on(self, batch: Tensor) -> Tensor:
-        losses = [self.accumulate(tokens, 1 / len(batch)) for tokens in batch]
+    def _to_device(self, tokens: Tensor) -> Tensor:
+        if self.device.type == "cuda":
+            return tokens.pin_memory().to(self.device, non_blocking=True)
+        return tokens.to(self.device)
+
+    def train_on(self, batch: Batch) -> Tensor:
+        losses = list(map(self.accumulate, batch, weights_of(batch)))
         self.update()
         return torch.stack(losses).sum()
 

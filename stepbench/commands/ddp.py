@@ -49,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bf16-gradients", action="store_true", help="send fp32 gradients as bf16, which halves the traffic")
     add("--balance", choices=("auto", "equal"), help="split the global batch by measured speed, or equally")
     add("--global-batch", type=whole, metavar="N", help="sequences or images a step, for --balance to split")
+    add(
+        "--short-last",
+        action="store_true",
+        help="let --balance make a rank's last micro-batch shorter than its others, which splits more finely",
+    )
     add("--simulate-speeds", type=_list_of(positive), metavar="LIST", help="slow the ranks to these ratios")
     add(
         "--steps",
@@ -132,6 +137,7 @@ def _prepare(args: argparse.Namespace, ranks: int | None, world: int | None) -> 
         bf16_gradients=args.bf16_gradients,
         balance=args.balance,
         global_batch=args.global_batch,
+        short_last=args.short_last,
         simulated_speeds=args.simulate_speeds,
     )
     template = _flags.side(args)

@@ -11,7 +11,9 @@ _ACCUM = "accum"
 
 
 def _default_split(catalog: Catalog, entry: Entry) -> tuple[int, int] | None:
-    """None unless the benchmark has both options and the user has set neither."""
+    """None unless the benchmark has both options and the user has set no part of the split."""
+    if "last_micro_batch" in catalog.template.options:
+        return None
     defaults = []
     for name in (_MICRO_BATCH, _ACCUM):
         default = entry.options.get(name, {}).get("default")

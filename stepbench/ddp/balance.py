@@ -1,22 +1,41 @@
 """Splits a global batch between ranks. Every rank computes the same split from the same measurements."""
 
 import bisect
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from stepbench.ddp.job import ACCUM, LAST_MICRO_BATCH, MICRO_BATCH
 from stepbench.errors import BadInput
 
 
 class Share(NamedTuple):
     micro_batch: int
     accum: int
+    last_micro_batch: int | None = None
+
+    @classmethod
+    def of(cls, options: object) -> "Share":
+        """What a benchmark's options ask for."""
+        size = next((getattr(options, name) for name in MICRO_BATCH if hasattr(options, name)), 1)
+        return cls(size, getattr(options, ACCUM, 1), getattr(options, LAST_MICRO_BATCH, None))
+
+    @classmethod
+    def filling(cls, samples: int, micro_batch: int) -> "Share":
+        """Full micro-batches, and the samples that are left in the last."""
+        full, before_last = divmod(samples - 1, micro_batch)
+        return cls(min(micro_batch, samples), full + 1, before_last + 1)
+
+    @property
+    def last(self) -> int:
+        return self.last_micro_batch or self.micro_batch
 
     @property
     def samples(self) -> int:
-        return self.micro_batch * self.accum
+        return self.micro_batch * (self.accum - 1) + self.last
 
 
 @dataclass(frozen=True)
@@ -27,34 +46,45 @@ class Speed:
     seconds: list[float]
     update_seconds: float
 
-    def expected(self, share: Share) -> float:
+    @functools.cached_property
+    def _by_size(self) -> list[float]:
         # Below the smallest size measured this gives that size's time, which errs on the slow side.
-        each = float(np.interp(share.micro_batch, self.sizes, self.seconds))
-        return share.accum * each + self.update_seconds
+        return np.interp(range(self.sizes[-1] + 1), self.sizes, self.seconds).tolist()
+
+    def expected(self, share: Share) -> float:
+        before_last = (share.accum - 1) * self._by_size[share.micro_batch]
+        return before_last + self._by_size[share.last] + self.update_seconds
 
     def corrected(self, share: Share, seconds: float) -> "Speed":
         """Scaled so that it expects the `seconds` that whole steps on `share` took."""
         factor = seconds / self.expected(share)
         return Speed(self.sizes, [each * factor for each in self.seconds], self.update_seconds * factor)
 
-    def ways(self, most: int, accumulates: bool) -> dict[int, tuple[float, Share]]:
+    def ways(self, most: int, accumulates: bool, short_last: bool) -> dict[int, tuple[float, Share]]:
         """The quickest way to take each number of samples up to `most`, and its seconds."""
         found: dict[int, tuple[float, Share]] = {}
         for size in range(min(self.sizes[-1], most), 0, -1):
-            most_accum = most // size if accumulates else 1
-            for accum in range(1, most_accum + 1):
-                seconds = self.expected(Share(size, accum))
-                if size * accum not in found or seconds < found[size * accum][0]:
-                    found[size * accum] = seconds, Share(size, accum)
+            if short_last:
+                shares = [Share.filling(samples, size) for samples in range(size, most + 1)]
+            else:
+                most_accum = most // size if accumulates else 1
+                shares = [Share(size, accum) for accum in range(1, most_accum + 1)]
+            for share in shares:
+                seconds = self.expected(share)
+                if share.samples not in found or seconds < found[share.samples][0]:
+                    found[share.samples] = seconds, share
         return found
 
 
-def equal(total: int, largest: Sequence[int], accumulates: bool) -> list[Share]:
-    """Shares that differ by one sample at most, each in the largest micro-batches that divide it."""
+def equal(total: int, largest: Sequence[int], accumulates: bool, *, short_last: bool = False) -> list[Share]:
+    """Shares that differ by one sample at most, each in the largest micro-batches that it can have."""
     shares = []
     each, left_over = divmod(total, len(largest))
     for rank, limit in enumerate(largest):
         samples = each + 1 if rank < left_over else each
+        if short_last:
+            shares.append(Share.filling(samples, limit))
+            continue
         size = samples
         if accumulates:
             size = max(n for n in range(1, limit + 1) if samples % n == 0)
@@ -77,9 +107,11 @@ def _includes(totals: int, samples: int) -> bool:
     return samples >= 0 and bool(totals >> samples & 1)
 
 
-def fastest(total: int, speeds: Sequence[Speed], accumulates: bool) -> list[Share]:
+def fastest(
+    total: int, speeds: Sequence[Speed], accumulates: bool, *, short_last: bool = False
+) -> list[Share]:
     """The shares of exactly `total` samples with which the last rank finishes soonest."""
-    ways = [speed.ways(total - len(speeds) + 1, accumulates) for speed in speeds]
+    ways = [speed.ways(total - len(speeds) + 1, accumulates, short_last) for speed in speeds]
 
     def within(deadline: float) -> list[list[int]]:
         return [[count for count, (seconds, _) in way.items() if seconds <= deadline] for way in ways]

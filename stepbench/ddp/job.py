@@ -10,7 +10,8 @@ from stepbench.errors import BadInput
 # The options that may differ by rank. A benchmark names its micro-batch either way.
 MICRO_BATCH = ("micro_batch", "batch_size")
 ACCUM = "accum"
-COUNTS = (*MICRO_BATCH, ACCUM)
+LAST_MICRO_BATCH = "last_micro_batch"
+COUNTS = (*MICRO_BATCH, ACCUM, LAST_MICRO_BATCH)
 PER_RANK = (*COUNTS, "kernels")
 
 
@@ -25,6 +26,7 @@ class RunSettings:
     bf16_gradients: bool = False
     balance: str | None = None
     global_batch: int | None = None
+    short_last: bool = False
     simulated_speeds: list[float] | None = None
 
     def slowdown(self, rank: int) -> float:
@@ -72,6 +74,10 @@ def check_lists(options: Mapping[str, str], settings: RunSettings, world: int) -
         raise BadInput(f"--simulate-speeds: {len(settings.simulated_speeds)} values for {world} rank(s)")
     if settings.global_batch is not None and settings.balance is None:
         raise BadInput("--global-batch needs --balance auto or --balance equal to split it")
+    if settings.short_last and settings.balance is None:
+        raise BadInput(
+            "--short-last needs --balance auto or --balance equal; -u last_micro_batch sets it by hand"
+        )
     if settings.global_batch is not None and settings.global_batch < world:
         raise BadInput(f"--global-batch {settings.global_batch}: each of the {world} ranks needs a sample")
 

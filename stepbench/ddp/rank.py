@@ -20,7 +20,7 @@ from stepbench.core import options
 from stepbench.core.declaration import Context
 from stepbench.ddp import balance, joining, probe, result
 from stepbench.ddp.balance import Share, Speed
-from stepbench.ddp.job import ACCUM, MICRO_BATCH, PER_RANK, RunSettings
+from stepbench.ddp.job import ACCUM, LAST_MICRO_BATCH, MICRO_BATCH, PER_RANK, RunSettings
 from stepbench.ddp.link import Link, Meeting
 from stepbench.ddp.replica import Brake, Replica, gradient_bytes, parts
 from stepbench.errors import BadInput
@@ -100,14 +100,13 @@ class _Rank:
                     raise BadInput(
                         f"the nodes disagree on {key}: rank 0 has {value}, rank {rank} has {theirs.get(key)}"
                     )
-        share = getattr(self.options, self.size_option or "", 1), getattr(self.options, ACCUM, 1)
         place = {"host": socket.gethostname(), "cores": cpu.cores(), "uuid": uuid}
-        return self.link.gather(place | {"device_name": str(self.device), "share": share})
+        return self.link.gather(place | {"device_name": str(self.device), "share": Share.of(self.options)})
 
     def _set_up(self, share: Share, rank: int = 0, shares: tuple[int, ...] = ()) -> dict[str, Any]:
         self.link.begin("setting up", slow=True)
         self._release()
-        changes = {self.size_option or "": share.micro_batch, ACCUM: share.accum}
+        changes = share._asdict() | {self.size_option or "": share.micro_batch}
         changes = {name: value for name, value in changes.items() if hasattr(self.options, name)}
 
         def adapt(ctx: Context[Any]) -> Context[Any]:
@@ -133,9 +132,17 @@ class _Rank:
             return given, {}
         if not (self.size_option or self.accumulates):
             raise BadInput("--balance needs a benchmark with the option micro_batch, batch_size or accum")
+        short_last = self.settings.short_last
+        if short_last and not (
+            self.size_option and self.accumulates and hasattr(self.options, LAST_MICRO_BATCH)
+        ):
+            raise BadInput(
+                "--short-last needs a benchmark with the options micro_batch, accum and last_micro_batch"
+            )
         total = self.settings.global_batch or sum(share.samples for share in given)
         if self.settings.balance == "equal":
-            return balance.equal(total, [share.micro_batch for share in given], self.accumulates), {}
+            limits = [share.micro_batch for share in given]
+            return balance.equal(total, limits, self.accumulates, short_last=short_last), {}
 
         largest = given[self.rank].micro_batch
         if not self.accumulates:  # then only a larger micro-batch can give a fast rank more to do
@@ -155,7 +162,7 @@ class _Rank:
 
     def _fastest(self, total: int, own: Speed) -> list[Share]:
         speeds = [Speed(**fields) for fields in self.link.gather(dataclasses.asdict(own))]
-        return balance.fastest(total, speeds, self.accumulates)
+        return balance.fastest(total, speeds, self.accumulates, short_last=self.settings.short_last)
 
     def _whole_step_seconds(self) -> float:
         def step(slow: bool = False) -> object:
@@ -278,7 +285,7 @@ class _Rank:
             "all_reduce_seconds": replica.time_all_reduce(),
             "facts": facts | summary,
             "steps": steps,
-            "weight": replica.weight * shares[self.rank].accum,
+            "weight": replica.share,
             "gradient_bytes": replica.sent_bytes,
             "clocks": clocks,
             "other_gpu_processes": card["other_processes"] if card else 0,

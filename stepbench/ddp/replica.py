@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from stepbench.core.declaration import Context, Parallel, Step
-from stepbench.ddp.job import ACCUM
+from stepbench.ddp.balance import Share
 from stepbench.errors import BadInput, StepError
 from stepbench.worker.suite_session import seed_everything
 from stepbench.worker.timer import synchronize, time_call
@@ -98,7 +98,6 @@ class Replica:
         self._parts = parts(step)
         self._bf16_gradients = bf16_gradients
         self._device = ctx.device
-        self._accum = getattr(ctx.options, ACCUM, 1)
         self._brake = Brake(slowdown, ctx.device)
         self.stamps: list[Any] = []
         self._rounds = 0
@@ -117,14 +116,17 @@ class Replica:
                 f"only {in_fp16:g} of the ranks run in fp16, whose scaled gradients cannot be added to the "
                 "others': give all of them one precision, such as -u precision=fp16"
             )
+        self.share = step.items / self.items
         # Gradients are summed, so a micro-batch weighs its share of all ranks' items.
-        self.weight = step.items / self._accum / self.items
+        split = Share.of(ctx.options)
+        sizes = [split.micro_batch] * (split.accum - 1) + [split.last]
+        self._weights = [self.share * size / split.samples for size in sizes]
         self._run = step.run
         self._started: list[torch.futures.Future[Tensor]] = []
         if self._parts.join:
             for parameter in self._parts.module.parameters():
                 _broadcast(parameter.detach())
-            self._parts.join(self._exchange, step.items / self.items)
+            self._parts.join(self._exchange, self.share)
         else:
             arguments = {"broadcast_buffers": False, **self._parts.ddp_arguments}
             self._wrapper = DistributedDataParallel(self._parts.module, **arguments)
@@ -152,10 +154,10 @@ class Replica:
     def _wrapped_step(self) -> Tensor:
         losses = []
         # Only a rank's last backward pass communicates, so the ranks' counts need not agree.
-        for _ in range(self._accum - 1):
+        for weight in self._weights[:-1]:
             with self._wrapper.no_sync():
-                losses.append(self._accumulate())
-        losses.append(self._accumulate())
+                losses.append(self._accumulate(weight))
+        losses.append(self._accumulate(self._weights[-1]))
         if self._rounds == 1:
             self._stamp()
         else:
@@ -165,8 +167,8 @@ class Replica:
         self._parts.update()
         return torch.stack(losses).sum()
 
-    def _accumulate(self) -> Tensor:
-        return _scalar(self._parts.accumulate(self._wrapper, self.weight), "Parallel's accumulate")
+    def _accumulate(self, weight: float) -> Tensor:
+        return _scalar(self._parts.accumulate(self._wrapper, weight), "Parallel's accumulate")
 
     def _exchange(self, bucket: Tensor, last: bool) -> None:
         self._started.append(self._start_sum(bucket, last))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from stepbench.core import record, stats
 from stepbench.core.record import Result
-from stepbench.ddp.balance import Speed
+from stepbench.ddp.balance import Share, Speed
 from stepbench.ddp.job import COUNTS, PER_RANK, RunSettings
 from stepbench.measure import conditions
 
@@ -32,6 +32,11 @@ class RankResult:
     free_bytes: int | None = None
     trials: Speed | None = None
     """What `--balance auto` measured."""
+    last_micro_batch: int | None = None
+
+    @property
+    def share(self) -> Share:
+        return Share(self.micro_batch, self.accum, self.last_micro_batch)
 
 
 @dataclass
@@ -174,7 +179,7 @@ def join(ranks: list[dict[str, Any]], settings: RunSettings, backend: str) -> di
     items = sum(rank["facts"]["items"] for rank in ranks)
     by_rank = {}
     for name in PER_RANK:
-        if name in first["options"]:
+        if first["options"].get(name) is not None:
             by_rank[name] = [rank["facts"]["options"][name] for rank in ranks]
     counts = {name: values for name, values in by_rank.items() if name in COUNTS}
     fields = {name: first[name] for name in ("device", "threads", "precision", "metrics", "imported")} | {
@@ -226,6 +231,7 @@ def _rank_result(rank: dict[str, Any], seconds: list[float], communication: list
         device=rank["facts"]["device"] | {"id": rank["device_name"]},
         micro_batch=rank["micro_batch"],
         accum=rank["accum"],
+        last_micro_batch=rank.get("last_micro_batch"),
         items=rank["facts"]["items"],
         memory=rank["facts"]["memory"],
         solo_items=rank["solo_items"],
@@ -269,7 +275,7 @@ def _have_equal_losses(ranks: list[dict[str, Any]]) -> bool:
 
 
 def _has_small_micro_batches(rank: dict[str, Any]) -> bool:
-    allowed, _ = rank["share"]
+    allowed = rank["share"][0]
     return rank["accum"] > 1 and 2 * rank["micro_batch"] <= allowed
 
 

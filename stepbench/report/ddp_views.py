@@ -44,7 +44,7 @@ def summary(result: ParallelResult) -> dict[str, str]:
     if result.interval:
         low, high = result.interval
         step += f" (95% interval {units.duration(low)} to {units.duration(high)})"
-    samples = sum(rank.micro_batch * rank.accum for rank in result.ranks)
+    samples = sum(rank.share.samples for rank in result.ranks)
     fastest = max(result.solo_throughputs)
     best = units.rate(fastest, result.unit)
     lines = {
@@ -78,13 +78,19 @@ def _device(rank: RankResult, with_host: bool) -> str:
     return " ".join(filter(None, parts))
 
 
+def _micro_batches(rank: RankResult) -> str:
+    if rank.share.last == rank.micro_batch:
+        return str(rank.micro_batch)
+    return f"{rank.micro_batch}, last {rank.share.last}"
+
+
 def ranks(result: ParallelResult) -> Table:
     entries = result.ranks
     several_hosts = len({rank.host for rank in entries}) > 1
     columns = {
         "rank": [str(number) for number in range(len(entries))],
         "device": [_device(rank, several_hosts) for rank in entries],
-        "micro-batch": [str(rank.micro_batch) for rank in entries],
+        "micro-batch": [_micro_batches(rank) for rank in entries],
         "accum": [str(rank.accum) for rank in entries],
         result.unit: [units.count(rank.items) for rank in entries],
         "alone": [units.rate(rate, result.unit) for rate in result.solo_throughputs],

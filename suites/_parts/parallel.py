@@ -10,10 +10,10 @@ import stepbench
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from models.runtime.training import Trainer
+    from models.runtime.training import Batch, Trainer
 
 
-def parallel(trainer: Trainer, batches: Iterator[Tensor]) -> stepbench.Parallel:
+def parallel(trainer: Trainer, batches: Iterator[Batch]) -> stepbench.Parallel:
     from models.runtime.captured import CapturedTrainer
 
     tokens = (micro_batch for batch in batches for micro_batch in trainer.transfer(batch))

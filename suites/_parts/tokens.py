@@ -9,21 +9,32 @@ from typing import TYPE_CHECKING, Any, Literal
 import stepbench
 
 if TYPE_CHECKING:
-    import torch
+    from models.runtime.training import Batch
 
 LARGEST_VOCABULARY = 1 << 21
 TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+LAST_MICRO_BATCH = "sequences in a step's last micro-batch, if fewer"
 
 
-def token_batches(ctx: stepbench.Context[Any]) -> tuple[Iterator[torch.Tensor], str]:
+def sequences_a_step(options: Any) -> int:
+    last = options.last_micro_batch or options.micro_batch
+    if last > options.micro_batch:
+        raise stepbench.BadInput(
+            f"-u last_micro_batch={last}: must be at most micro_batch, {options.micro_batch}"
+        )
+    return (options.accum - 1) * options.micro_batch + last
+
+
+def token_batches(ctx: stepbench.Context[Any]) -> tuple[Iterator[Batch], str]:
     """The batches, and a digest of the tokens.
 
     A rank gets its part of the batches that one process would read for all ranks. The options must have
-    `tokens`, `token_type`, `vocab_size`, `context`, `micro_batch` and `accum`.
+    `tokens`, `token_type`, `vocab_size`, `context`, `micro_batch`, `accum` and `last_micro_batch`.
     """
     from models import tokens
 
     options = ctx.options
+    sequences = sequences_a_step(options)
     first, total = 0, None
     if ctx.shares:
         first, total = sum(ctx.shares[: ctx.rank]), sum(ctx.shares)
@@ -32,13 +43,18 @@ def token_batches(ctx: stepbench.Context[Any]) -> tuple[Iterator[torch.Tensor], 
             corpus = tokens.generate(options.vocab_size, options.context, ctx.seed)
         else:
             corpus = tokens.open_corpus(options.tokens, options.vocab_size, options.token_type)
-        shape = options.accum, options.micro_batch, options.context
-        batches = tokens.batches(corpus, *shape, seed=ctx.seed, first=first, total=total)
+        batches = tokens.batches(
+            corpus, 1, sequences, options.context, seed=ctx.seed, first=first, total=total
+        )
 
-    def checked() -> Iterator[torch.Tensor]:
+    def checked() -> Iterator[Batch]:
         # Opening only samples a large corpus, so a bad id can still turn up in a batch.
         with _reading_tokens():
-            yield from batches
+            for (rows,) in batches:
+                if sequences % options.micro_batch:
+                    yield rows.split(options.micro_batch)
+                else:  # one tensor goes to the device in one copy
+                    yield rows.unflatten(0, (options.accum, options.micro_batch))
 
     return checked(), corpus.digest()
 

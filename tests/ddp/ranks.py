@@ -18,13 +18,14 @@ from models.detector.data.batch import Target
 from models.runtime.captured import CapturedTrainer
 from models.runtime.exchange import _Bucket
 from stepbench.core import options
+from stepbench.ddp.balance import Share
 from stepbench.ddp.joining import as_own_host, join, loopback
 from stepbench.ddp.replica import Replica
 from suites import detector, leire, micropllm
 from tests.micropllm.simulated_graphs import simulate_graphs
 
 CPU = torch.device("cpu")
-SPLITS = {2: [(3, 1), (1, 4)], 3: [(4, 3), (4, 2), (3, 1)]}
+SPLITS = {2: [Share(3, 1), Share(1, 4)], 3: [Share(4, 3), Share(4, 2, last_micro_batch=1), Share(3, 1)]}
 HOMES = {}
 
 
@@ -80,9 +81,11 @@ def spying(step, gradients):
 
 def joined_batch(variant, device, rank, world, given=None, **sending):
     """Three steps on unequal ranks, against the reference in one process with one micro-batch."""
-    shares = tuple(size * accum for size, accum in SPLITS[world])
+    shares = tuple(share.samples for share in SPLITS[world])
     ours, theirs = [], []
-    ctx, step = language_model(variant, device, *SPLITS[world][rank], given, rank=rank, shares=shares)
+    size, accum, last = SPLITS[world][rank]
+    given = {"last_micro_batch": str(last), **(given or {})}
+    ctx, step = language_model(variant, device, size, accum, given, rank=rank, shares=shares)
     replica = Replica(spying(step, ours), ctx, **sending)
     plain = "gather" if variant == "gather" else "reference"
     single = spying(language_model(plain, device, sum(shares), 1)[1], theirs).parallel

@@ -109,7 +109,8 @@ def test_two_torchrun_nodes_train_micropllm_as_one_process_does(workspace):
     workspace.env |= loopback()
     model = ("micropllm/train/tuned", "--size", "smoke", "--project", ROOT, "--warmup", 2, "--steps", 2)
     model += ("--device", "cpu")
-    command = ("-m", "stepbench", "ddp", *model, "-u", "micro_batch=2,1", "-u", "accum=1,3")
+    command = ("-m", "stepbench", "ddp", *model, "-u", "micro_batch=2,1")
+    command += ("--balance", "equal", "--global-batch", 5, "--short-last")
     meet = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1")
     nodes = [
         workspace.start(
@@ -120,6 +121,7 @@ def test_two_torchrun_nodes_train_micropllm_as_one_process_does(workspace):
     for node in nodes:
         output = node.communicate()[0]
         assert node.returncode == 0 and "2 rank(s) over gloo" in output, output
+        assert "-u micro_batch=2,1 -u accum=2,2 -u last_micro_batch=1,1" in output
     assert not (workspace.root / "1.json").exists()
     (entry,) = json.loads((workspace.root / "0.json").read_text())["benchmarks"]
     alone = workspace.record("run", *model, "-u", "micro_batch=5", "-u", "accum=1")[2][entry["name"]]

@@ -1,6 +1,7 @@
 """The parts that need no ranks."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -35,7 +36,7 @@ def test_auto_finds_the_best_of_all_splits_within_each_rank_s_memory(seed):
     total = draw.randint(3, 24)
 
     def seconds(shares):
-        return max(a * (fixed + m / rate) for (m, a), (rate, _, fixed) in zip(shares, ranks, strict=True))
+        return max(a * (fixed + m / rate) for (m, a, *_), (rate, _, fixed) in zip(shares, ranks, strict=True))
 
     ways = [[(m, a) for m in range(1, top + 1) for a in range(1, total // m + 1)] for _, top, _ in ranks]
     best = min(seconds(x) for x in itertools.product(*ways) if sum(m * a for m, a in x) == total)
@@ -43,6 +44,32 @@ def test_auto_finds_the_best_of_all_splits_within_each_rank_s_memory(seed):
     assert sum(share.samples for share in chosen) == total
     assert all(share.micro_batch <= top for share, (_, top, _) in zip(chosen, ranks, strict=True))
     assert seconds(chosen) == pytest.approx(best)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_short_last_micro_batch_lets_a_rank_take_any_number_of_samples(seed):
+    draw = random.Random(seed)
+    ranks = [(draw.uniform(5, 30), draw.randint(2, 6), draw.uniform(0, 0.2)) for _ in range(3)]
+    total = draw.randint(3, 40)
+
+    def seconds(counts):
+        pairs = zip(counts, ranks, strict=True)
+        return max(math.ceil(count / top) * fixed + count / rate for count, (rate, top, fixed) in pairs)
+
+    splits = ((a, b, total - a - b) for a in range(1, total) for b in range(1, total - a))
+    speeds = [linear(*rank) for rank in ranks]
+    chosen = balance.fastest(total, speeds, True, short_last=True)
+    assert sum(share.samples for share in chosen) == total
+    assert all(
+        share.last <= share.micro_batch <= top for share, (_, top, _) in zip(chosen, ranks, strict=True)
+    )
+    assert max(map(Speed.expected, speeds, chosen)) == pytest.approx(min(map(seconds, splits)))
+
+
+def test_equal_shares_need_not_divide_where_the_last_micro_batch_may_be_short():
+    assert balance.equal(34, [8, 8], True) == [Share(1, 17)] * 2
+    assert balance.equal(33, [8, 8], True, short_last=True) == [Share(8, 3, 1), Share(8, 2, 8)]
+    assert balance.equal(6, [8, 8], True, short_last=True) == [Share(3, 1, 3)] * 2
 
 
 def test_without_accumulation_only_the_micro_batch_varies():
@@ -84,6 +111,7 @@ def test_only_the_batch_options_are_split_by_rank():
         ({"batch_size": "8,,6"}, {}, "whole numbers"),
         ({}, {"simulated_speeds": [3, 2]}, "--simulate-speeds: 2 values for 3"),
         ({}, {"global_batch": 9}, "needs --balance"),
+        ({}, {"short_last": True}, "--short-last needs --balance"),
         ({}, {"global_batch": 2, "balance": "auto"}, "each of the 3 ranks needs a sample"),
     ],
 )

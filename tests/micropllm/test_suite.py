@@ -15,8 +15,8 @@ def context(variant, mark=lambda stage: None, **given):
     return stepbench.Context(device=torch.device("cpu"), options=resolved, variant=variant, mark=mark)
 
 
-def losses(variant, steps=4):
-    step = micropllm.train(context(variant))
+def losses(variant, steps=4, **given):
+    step = micropllm.train(context(variant, **given))
     return [step.run().item() for _ in range(steps)]
 
 
@@ -42,6 +42,18 @@ def test_step_declares_its_work_and_stages(variant):
     step.run()
     assert stages == ["data", "transfer", *["forward", "criterion", "backward"] * 2, "optimiser"]
     assert (step.items, step.precision) == (2 * 3 * 16, "fp32")
+
+
+@pytest.mark.parametrize("variant", ["reference", "tuned"])
+def test_a_short_last_micro_batch_trains_as_the_same_sequences_in_one(variant):
+    short = {"micro_batch": 3, "accum": 2, "last_micro_batch": 1}
+    assert losses(variant, **short) == pytest.approx(losses("reference", micro_batch=4, accum=1), rel=1e-6)
+    assert micropllm.train(context(variant, **short)).items == 4 * 16
+
+
+def test_the_last_micro_batch_cannot_be_the_longest():
+    with pytest.raises(stepbench.BadInput, match="last_micro_batch=4: must be at most micro_batch, 3"):
+        micropllm.train(context("reference", micro_batch=3, last_micro_batch=4))
 
 
 def test_tuned_says_when_it_runs_without_its_kernels():

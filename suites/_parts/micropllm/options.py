@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stepbench import option
 from suites._parts.devices import AUTO_PRECISION
-from suites._parts.tokens import LARGEST_VOCABULARY, TokenType
+from suites._parts.tokens import LARGEST_VOCABULARY, LAST_MICRO_BATCH, TokenType, sequences_a_step
 
 
 def _switch(default: Any, what: str) -> Any:
@@ -48,7 +48,8 @@ class Options(SwitchOptions):
     kernels: Literal["auto", "hopper", "portable", "compiled", "plain"] = option(
         "auto", "what tuned runs on; auto takes the fastest that works here", workload=False
     )
+    last_micro_batch: int | None = option(None, LAST_MICRO_BATCH, minimum=1, workload=False)
 
     @property
     def tokens_per_step(self) -> int:
-        return self.accum * self.micro_batch * self.context
+        return sequences_a_step(self) * self.context

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from models.micropllm.model import Config
-    from models.runtime.training import Trainer
+    from models.runtime.training import Batch, Trainer
 
 
 def unavailable(ctx: stepbench.Context[Options]) -> str | None:
@@ -91,13 +91,13 @@ class Training:
         # A rank cannot start afresh, as the others are in mid-step.
         self._may_fall_back = ctx.variant == "tuned" and ctx.options.kernels == "auto" and not ctx.shares
 
-    def step(self, batch: Tensor) -> Tensor:
+    def step(self, batch: Batch) -> Tensor:
         if not self._may_fall_back:
             return self.trainer.step(batch)
         self._may_fall_back = False  # every kernel is built in the first step
         return self._first_step(batch)
 
-    def _first_step(self, batch: Tensor) -> Tensor:
+    def _first_step(self, batch: Batch) -> Tensor:
         from models.micropllm.tuned import Tuned
         from models.runtime.compilers import is_compile_error
 
