@@ -18,6 +18,8 @@ def precision(ctx: stepbench.Context[Any]) -> Literal["bf16", "fp16", "fp32"]:
     """`auto` avoids an emulated bf16, as on most CPUs: its time says nothing about the step."""
     from models.runtime.compilers import emulates_bf16
 
+    if ctx.options.precision == "fp8":  # which only some products are in
+        return "bf16"
     if ctx.options.precision != "auto":
         return ctx.options.precision
     if ctx.device.type != "cuda":

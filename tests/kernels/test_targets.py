@@ -100,17 +100,26 @@ def with_every_tile(self, *arguments, **options):
 
 @pytest.mark.parametrize("capability", SHARED)
 def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypatch, tmp_path):
+    from models.micropllm.tuned import portable
+
     dtype = torch.float16 if capability < 80 else torch.bfloat16
     trainer = Tuned(Config(n_layers=1, context=16), CPU, dtype, path="portable")
     monkeypatch.setattr(torch, "addmm", lambda *_, **__: None)  # only a GPU's gives fp32
     monkeypatch.setattr(triton.runtime.Autotuner, "run", with_every_tile)
     launches = launches_of(lambda: trainer.step(torch.zeros(1, 1, 17, dtype=torch.long)), monkeypatch)
+    wanted = kernels_in(MODELS / "micropllm/tuned/portable")
+    if capability >= 89:
+        logits, targets = torch.zeros(16, 32_000, dtype=dtype), torch.zeros(16, dtype=torch.long)
+        launches += launches_of(lambda: portable.to_fp8(logits), monkeypatch)
+        launches += launches_of(lambda: portable.cross_entropy_to_fp8(logits, targets), monkeypatch)
+    else:
+        wanted -= {"_round_to_fp8", "_row_losses", "_gradient_in_fp8"}
     distinct = {
         (launch[0].fn, launch[2].get("TILE"), launch[2].get("num_warps")): launch for launch in launches
     }
     compiled = compile_for(capability, distinct.values(), monkeypatch, tmp_path)
 
-    assert {kernel.name for kernel in compiled} == kernels_in(MODELS / "micropllm/tuned/portable")
+    assert {kernel.name for kernel in compiled} == wanted
     for kernel in compiled:
         assert not re.search("wgmma|cp.async.bulk", kernel.asm["ptx"])
         assert kernel.metadata.shared <= 64 * 1024

@@ -46,7 +46,7 @@ def kernels(monkeypatch):
 
 
 def mend_the_interpreter(monkeypatch):
-    """With a recent NumPy it cannot use a scalar as a loop's bound."""
+    """With a recent NumPy it cannot use a scalar as a loop's bound. Rounding up to FP8 loses its carry."""
     from triton.runtime import interpreter
 
     patch_tensor = interpreter._patch_lang_tensor
@@ -55,7 +55,12 @@ def mend_the_interpreter(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def to_fp8(values, source, target, rounding):
+        dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[target.name]
+        return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy()
+
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)
+    monkeypatch.setattr(interpreter, "_convert_float", to_fp8)
 
 
 def random(*shape, scale=1.0, dtype=LOW):
@@ -162,6 +167,32 @@ def test_cross_entropy_ignores_minus_100(kernels):
     assert_close(losses, wanted.detach())
     assert_close(logits, exact.grad)
     assert not logits[::2].any() and not losses[::2].any()
+
+
+def assert_same_fp8(got, wanted):
+    """A value close to the middle of two may round to either."""
+    assert got.unit == wanted.unit and got.rows.dtype == wanted.rows.dtype
+    assert got.rows.view(torch.uint8).equal(got.columns.view(torch.uint8).T)
+    ours, theirs = got.rows.float(), wanted.rows.float()
+    torch.testing.assert_close(ours, theirs, rtol=0.25, atol=torch.finfo(got.rows.dtype).tiny)
+    assert (ours != theirs).float().mean() < 0.01
+
+
+@gpu_or_interpreter
+def test_rounding_to_fp8(kernels):
+    x = random(144, 272, scale=0.02)
+    assert_same_fp8(kernels.to_fp8(x), plain.to_fp8(x))
+
+
+@gpu_or_interpreter
+def test_cross_entropy_to_fp8(kernels):
+    logits, targets = random(144, 272, scale=3) + 20, torch.randint(272, (144,), device=DEVICE)
+    targets[::5] = -100
+    losses, d = kernels.cross_entropy_to_fp8(logits, targets)
+    wanted_losses, wanted = plain.cross_entropy_to_fp8(logits, targets)
+    assert_close(losses, wanted_losses)
+    assert_same_fp8(d, wanted)
+    assert not d.rows.float()[::5].any()
 
 
 @gpu_or_interpreter

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from models.micropllm.model import Config, MicroPLLM
 from models.micropllm.tuned import plain
+from models.micropllm.tuned.fp8 import fp8_lack
 from models.micropllm.tuned.passes import Pass, Ready
 from models.micropllm.tuned.weights import Weights
 from models.runtime.compilers import TRITON_RELEASE, emulates_bf16, is_known_triton_release, triton_lacks
@@ -53,9 +54,19 @@ class TunedMicroPLLM(MicroPLLM):
     """
 
     def __init__(
-        self, config: Config, device: torch.device, dtype: torch.dtype, mark: Mark = no_mark
+        self,
+        config: Config,
+        device: torch.device,
+        dtype: torch.dtype,
+        mark: Mark = no_mark,
+        *,
+        fp8: bool = False,
     ) -> None:
+        """With `fp8` the head's three products are in FP8."""
+        if fp8 and (lack := fp8_lack(config, device, dtype)):
+            raise ValueError(f"FP8 products need {lack}")
         super().__init__(config)
+        self.fp8 = fp8
         self.to(device)
         self.mark = mark
         self.weights = Weights(self, dtype)
@@ -111,7 +122,7 @@ class TunedMicroPLLM(MicroPLLM):
             self.weights.gather_parameters()
             for stack in self.weights.stacks:
                 self.ops.cast_weights(stack)
-        work = Pass(self.config, self.weights, self.ops)
+        work = Pass(self.config, self.weights, self.ops, fp8=self.fp8)
         return _Loss.apply(work, self, inputs, targets, *parameters)
 
     def _compile(self, inputs: Tensor, targets: Tensor) -> None:
@@ -126,7 +137,7 @@ class TunedMicroPLLM(MicroPLLM):
         """Both passes through one block. The gradients gain only zeros."""
         for stack in self.weights.stacks:
             self.ops.cast_weights(stack)
-        work = Pass(self.config, self.weights, self.ops, depth=1)
+        work = Pass(self.config, self.weights, self.ops, depth=1, fp8=self.fp8)
         with torch.autocast(inputs.device.type, enabled=False):
             loss = work.forward(inputs, targets, no_mark)
             work.backward(torch.zeros_like(loss))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from models.micropllm.model import Config
+from models.micropllm.tuned.head import Fp8Head, Head
 from models.micropllm.tuned.plain import IGNORED
 from models.micropllm.tuned.weights import BlockMatrices, Weights
 from models.runtime.training import Mark
@@ -46,9 +47,18 @@ class Pass:
     With a `depth`, only that many blocks are run.
     """
 
-    def __init__(self, config: Config, weights: Weights, ops: ModuleType, depth: int | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        ops: ModuleType,
+        depth: int | None = None,
+        *,
+        fp8: bool = False,
+    ) -> None:
         self.config, self.weights, self.ops = config, weights, ops
         self.blocks = weights.blocks[:depth]
+        self._kind_of_head = Fp8Head if fp8 else Head
         self.saved: list[_Saved] = []
 
     def forward(self, inputs: Tensor, targets: Tensor, mark: Mark) -> Tensor:
@@ -81,18 +91,11 @@ class Pass:
 
     def _head(self, targets: Tensor) -> Tensor:
         """The mean loss. The summed loss's gradients are taken here too, while each chunk's logits exist."""
-        head = self.weights.head.cast
         self.d_normed = torch.empty_like(self.normed)
-        self.d_head = torch.zeros_like(head, dtype=torch.float32)
-        losses = []
-        for x, d_x, wanted in zip(
-            *(t.split(HEAD_CHUNK) for t in (self.normed, self.d_normed, targets)), strict=True
-        ):
-            logits = x @ head.T
-            losses.append(self.ops.cross_entropy(logits, wanted))
-            torch.mm(logits, head, out=d_x)
-            self.ops.add_product(self.d_head, logits.T, x)
-            del logits
+        head = self._kind_of_head(self.weights.head.cast, self.ops)
+        chunks = (t.split(HEAD_CHUNK) for t in (self.normed, targets, self.d_normed))
+        losses = list(map(head.losses, *chunks))
+        self.d_head = head.d_weight
         return torch.cat(losses).sum() / self.counted
 
     def backward(self, d_loss: Tensor, ready: Ready | None = None) -> None:

@@ -28,7 +28,9 @@ class Compiled(Stock):
         return super().remarks() | {"runs on": self.runs_on}
 
 
-def obstacles(config: Config, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+def obstacles(
+    config: Config, device: torch.device, dtype: torch.dtype, *, fp8: bool = False
+) -> dict[str, str]:
     """For each path that cannot be taken here, why not."""
     found = {}
     lack = kernels_lack(config, device, dtype)
@@ -40,6 +42,8 @@ def obstacles(config: Config, device: torch.device, dtype: torch.dtype) -> dict[
     lack = compile_lacks(device, dtype)
     if lack:
         found["compiled"] = f"torch.compile needs {lack}"
+    if fp8:
+        found["compiled"] = "the compiled step has no FP8 products"
     return found
 
 
@@ -53,9 +57,10 @@ def tuned_trainer(
     graphs: bool = True,
     groups: Groups | None = None,
     avoid: Mapping[str, str] | None = None,
+    fp8: bool = False,
 ) -> Trainer:
     """`avoid` adds to the `obstacles`. The trainer's `remarks` say which path it took, and why."""
-    blocked = obstacles(config, device, dtype) | dict(avoid or {})
+    blocked = obstacles(config, device, dtype, fp8=fp8) | dict(avoid or {})
     candidates: list[str] = [kernels]
     if kernels == "auto":
         candidates = _ORDER.get(device.type, ["plain"])
@@ -71,7 +76,9 @@ def tuned_trainer(
     if path == "compiled":
         trainer = Compiled(config, device, dtype, mark, graphs=graphs, groups=groups)
     else:
-        trainer = Tuned(config, device, dtype, mark, graphs=graphs, groups=groups, path=cast(Path, path))
+        trainer = Tuned(
+            config, device, dtype, mark, graphs=graphs, groups=groups, path=cast(Path, path), fp8=fp8
+        )
     if reasons:
         trainer.runs_on += f", as {', and '.join(reasons)}"
     return trainer

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from models.micropllm.model import NORM_EPS, Config, rope_angles
+from models.micropllm.tuned import fp8
 from models.micropllm.tuned.weights import Matrix, Span
 from models.runtime.training import MAX_GRAD_NORM
 
@@ -116,6 +117,22 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     losses = gap - p.amax(1, keepdim=True).log()  # the target's own probability may have underflowed
     torch.mul(p.scatter_add_(1, wanted, torch.full_like(losses, -1)), counted, out=logits)
     return losses.where(counted, 0)[:, 0]
+
+
+def cross_entropy_to_fp8(logits: Tensor, targets: Tensor) -> tuple[Tensor, fp8.Fp8]:
+    """Each row's loss, and its gradient."""
+    d = logits.float()
+    losses = cross_entropy(d, targets)
+    return losses, _both_ways(d, fp8.GRADIENTS, fp8.gradient_unit(d))
+
+
+def to_fp8(x: Tensor) -> fp8.Fp8:
+    return _both_ways(x.float(), fp8.VALUES, fp8.unit_for(x))
+
+
+def _both_ways(x: Tensor, dtype: torch.dtype, unit: Tensor) -> fp8.Fp8:
+    rows = (x * (1 / unit)).to(dtype)
+    return fp8.Fp8(rows, rows.T.contiguous(), unit)
 
 
 def _softmax(logits: Tensor) -> Tensor:

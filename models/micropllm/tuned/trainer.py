@@ -39,8 +39,9 @@ class Tuned(CapturedTrainer):
         graphs: bool = True,
         groups: Groups | None = None,
         path: Path | None = None,
+        fp8: bool = False,
     ) -> None:
-        super().__init__(TunedMicroPLLM(config, device, dtype, mark), dtype, mark, graphs=graphs)
+        super().__init__(TunedMicroPLLM(config, device, dtype, mark, fp8=fp8), dtype, mark, graphs=graphs)
         self.optimizer = FlatAdamW(self.model, groups or {})
         self.model.path = path or self.model.path
         self.runs_on = PATH_NAMES[self.model.path]

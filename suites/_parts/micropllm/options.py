@@ -44,7 +44,9 @@ class Options(SwitchOptions):
     context: int = option(2048, "tokens a sequence", small=128, smoke=16, minimum=1)
     micro_batch: int = option(8, "sequences a micro-batch", small=2, smoke=1, minimum=1)
     accum: int = option(2, "micro-batches a step", minimum=1)
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = option("auto", AUTO_PRECISION)
+    precision: Literal["auto", "bf16", "fp16", "fp32", "fp8"] = option(
+        "auto", f"{AUTO_PRECISION}; fp8 is bf16, but for tuned's head"
+    )
     kernels: Literal["auto", "hopper", "portable", "compiled", "plain"] = option(
         "auto", "what tuned runs on; auto takes the fastest that works here", workload=False
     )

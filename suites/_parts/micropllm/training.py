@@ -28,9 +28,18 @@ def unavailable(ctx: stepbench.Context[Options]) -> str | None:
     return None
 
 
+def _in_fp8(ctx: stepbench.Context[Options]) -> bool:
+    return ctx.options.precision == "fp8" and ctx.variant == "tuned"
+
+
 def _no_path(ctx: stepbench.Context[Options]) -> str | None:
+    from models.micropllm.tuned.fp8 import fp8_lack
     from models.runtime.compilers import launcher_lacks
 
+    if _in_fp8(ctx):
+        lack = fp8_lack(config(ctx.options), ctx.device, dtype_of(precision(ctx)))
+        if lack:
+            return f"FP8 products need {lack}"
     if ctx.options.kernels != "auto":
         return _obstacles(ctx).get(ctx.options.kernels)
     if ctx.device.type == "cuda":
@@ -44,7 +53,7 @@ def _no_path(ctx: stepbench.Context[Options]) -> str | None:
 def _obstacles(ctx: stepbench.Context[Options]) -> dict[str, str]:
     from models.micropllm.tuned.paths import obstacles
 
-    return obstacles(config(ctx.options), ctx.device, dtype_of(precision(ctx)))
+    return obstacles(config(ctx.options), ctx.device, dtype_of(precision(ctx)), fp8=_in_fp8(ctx))
 
 
 def config(options: Options) -> Config:
@@ -79,7 +88,9 @@ def trainer(ctx: stepbench.Context[Options], avoid: dict[str, str] | None = None
     from models.micropllm.tuned.paths import tuned_trainer
 
     kernels = ctx.options.kernels
-    return tuned_trainer(sizes, ctx.device, dtype, ctx.mark, kernels=kernels, graphs=graphs, avoid=avoid)
+    return tuned_trainer(
+        sizes, ctx.device, dtype, ctx.mark, kernels=kernels, graphs=graphs, avoid=avoid, fp8=_in_fp8(ctx)
+    )
 
 
 class Training:
@@ -121,4 +132,9 @@ class Training:
                 f"fp16 overflowed in {skipped} of {steps} steps, so the time is not that of training: "
                 "raise --warmup, or choose another -u precision"
             )
-        return self.trainer.remarks()
+        remarks = self.trainer.remarks()
+        if _in_fp8(self._ctx):
+            remarks["in FP8"] = "the head's three products; MFU is of bf16's rate"
+        elif self._ctx.options.precision == "fp8":
+            remarks["in FP8"] = "nothing; this variant is in bf16"
+        return remarks

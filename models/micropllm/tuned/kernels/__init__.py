@@ -17,6 +17,7 @@ from models.micropllm.tuned.kernels.products import (
 )
 from models.micropllm.tuned.kernels.rows import cross_entropy, norm_backward
 from models.micropllm.tuned.plain import round_stream
+from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product
 
 __all__ = [
@@ -28,11 +29,13 @@ __all__ = [
     "cast_weights",
     "clip_and_update",
     "cross_entropy",
+    "cross_entropy_to_fp8",
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
     "product",
     "project_qkv",
     "round_stream",
+    "to_fp8",
     "weight_gradients",
 ]

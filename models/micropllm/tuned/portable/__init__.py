@@ -9,6 +9,7 @@ the copy of the stream is already normalised here, and `factor` serves only `nor
 
 from models.micropllm.tuned.plain import product
 from models.micropllm.tuned.portable.attention import attend, attend_backward, project_qkv
+from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product, gelu_backward, gelu_layer, weight_gradients
 from models.micropllm.tuned.portable.loss import cross_entropy
 from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, round_stream
@@ -23,11 +24,13 @@ __all__ = [
     "cast_weights",
     "clip_and_update",
     "cross_entropy",
+    "cross_entropy_to_fp8",
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
     "product",
     "project_qkv",
     "round_stream",
+    "to_fp8",
     "weight_gradients",
 ]
