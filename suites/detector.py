@@ -86,12 +86,12 @@ def criterion(ctx: stepbench.Context[CriterionOptions]) -> stepbench.Step:
 def ema(ctx: stepbench.Context[ModelOptions]) -> stepbench.Step:
     """One update of the moving average of the detector's weights and statistics."""
     from models.detector.config import PRESETS
-    from models.detector.ema import ForeachEMA, LoopEMA
+    from models.detector.ema import LoopEMA, StaticEMA
     from models.detector.model import Detector
 
     # Two models, far enough into a run that the average takes many updates to reach the second.
     earlier, model = (Detector(PRESETS[ctx.options.model]).to(ctx.device) for _ in range(2))
-    kind = ForeachEMA if ctx.variant == "tuned" else LoopEMA
+    kind = StaticEMA if ctx.variant == "tuned" else LoopEMA
     average = kind(earlier)
     average.updates = 10_000
     weight = average.module.get_parameter("backbone.stem.entry.conv.weight")

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+_WATCHES = 16
+
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside any DDP and `torch.compile` wrappers."""
@@ -104,6 +106,27 @@ class _Pack:
         self.flat.mul_(keep).add_(self.scratch.mul_(take))
 
 
+class _Watch:
+    """Notices a change to some of a model's tables of parameters, buffers and modules, or tensors' places.
+
+    `.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both.
+    """
+
+    def __init__(self, tables: list[Any], tensors: list[Tensor]) -> None:
+        self._tables, self._tensors = tables, tensors
+        self._members = gc.get_referents(*tables)
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+
+    def is_unchanged(self) -> bool:
+        # What the tables hold, in one call: walking them in Python would take longer than the update.
+        members = gc.get_referents(*self._tables)
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and self._addresses == list(map(Tensor.data_ptr, self._tensors))
+        )
+
+
 class _Plan:
     """The tensor lists for one model, and what it takes to notice that they are out of date."""
 
@@ -118,14 +141,12 @@ class _Plan:
         self.copies += [(pack.scratch_views, pack.currents) for pack in self.packs]
         self.graph: torch.cuda.CUDAGraph | None = None
 
-        # `.to()` gives a buffer a new tensor and a parameter new memory; `assign=True` replaces both.
         self.roots = average, model
         modules = [module for root in self.roots for module in root.modules()]
-        self.tables = [table for m in modules for table in (m._parameters, m._buffers, m._modules)]
-        self.members = gc.get_referents(*self.tables)
-        self.tensors = [tensor for lists in kinds.values() for side in lists for tensor in side]
-        self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        self.devices = {tensor.device for tensor in self.tensors}
+        tables = [table for m in modules for table in (m._parameters, m._buffers, m._modules)]
+        tensors = [tensor for lists in kinds.values() for side in lists for tensor in side]
+        self.watches = [_Watch(tables[n::_WATCHES], tensors[n::_WATCHES]) for n in range(_WATCHES)]
+        self.devices = {tensor.device for tensor in tensors}
 
     def copy(self) -> None:
         for destinations, sources in self.copies:
@@ -145,14 +166,7 @@ class _Plan:
         self.graph.replay()
 
     def fits(self, average: nn.Module, model: nn.Module) -> bool:
-        # What the tables hold, in one call: walking them in Python would take longer than the update.
-        members = gc.get_referents(*self.tables)
-        return (
-            self.roots == (average, model)
-            and len(members) == len(self.members)
-            and all(map(operator.is_, members, self.members))
-            and self.addresses == list(map(Tensor.data_ptr, self.tensors))
-        )
+        return self.roots == (average, model) and all(watch.is_unchanged() for watch in self.watches)
 
 
 class ForeachEMA(LoopEMA):
@@ -163,7 +177,7 @@ class ForeachEMA(LoopEMA):
     @torch.no_grad()
     def blend(self, model: nn.Module, keep: float | Tensor, take: float | Tensor) -> None:
         model = unwrap(model)
-        if self._plan is None or not self._plan.fits(self.module, model):
+        if self._plan is None or not self._still_fits(self._plan, model):
             self._plan = _Plan(self._pairs(model), self.module, model)
         if isinstance(keep, Tensor):  # the caller has a graph of its own
             self._plan.copy()
@@ -172,6 +186,37 @@ class ForeachEMA(LoopEMA):
         for pack in self._plan.packs:
             pack.blend(keep, take)
 
+    def _still_fits(self, plan: _Plan, model: nn.Module) -> bool:
+        return plan.fits(self.module, model)
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle leaves out the plan, which would drag the trained model along."""
         return {**super().__getstate__(), "_plan": None}
+
+
+class StaticEMA(ForeachEMA):
+    """For a model whose tensors stay in their places after the first update, as a CUDA graph needs them to.
+
+    Checking them all takes the host longer than a GPU takes to update, so each update checks a sixteenth.
+    """
+
+    _checks = 0
+
+    def _still_fits(self, plan: _Plan, model: nn.Module) -> bool:
+        self._checks += 1
+        _require_in_place(plan.roots == (self.module, model))
+        _require_in_place(plan.watches[self._checks % _WATCHES].is_unchanged())
+        return True
+
+    def get_extra_state(self) -> int:
+        """An average that may have read a tensor's old place is never saved."""
+        _require_in_place(self._plan is None or self._plan.fits(*self._plan.roots))
+        return super().get_extra_state()
+
+
+def _require_in_place(in_place: bool) -> None:
+    if not in_place:
+        raise RuntimeError(
+            "a tensor of the model or of its average was moved or replaced, which StaticEMA cannot follow: "
+            "write in place, or use ForeachEMA"
+        )

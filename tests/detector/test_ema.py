@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from models.detector.ema import ForeachEMA, LoopEMA
+from models.detector.ema import ForeachEMA, LoopEMA, StaticEMA
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 both = pytest.mark.parametrize("kind", [LoopEMA, ForeachEMA])
+IN_PLACE = ("nothing", "the model loaded", "the average loaded", "a new decay")
 
 
 def network():
@@ -67,6 +68,40 @@ def test_foreach_has_the_loops_bits_through_any_change(change, device):
         for ema in averages:
             ema.update(model)
         assert_same_bits(*averages)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("change", IN_PLACE)
+def test_static_has_the_loops_bits_through_writes_in_place(change, device):
+    model = network().to(device)
+    averages = LoopEMA(model, ramp=3), StaticEMA(model, ramp=3)
+    for step in range(20):
+        if step == 3:
+            CHANGES[change](model, averages)
+        train(model)
+        for ema in averages:
+            ema.update(model)
+        assert_same_bits(*averages)
+
+
+def move_one_weight(model, _):
+    model[0].weight.data = model[0].weight.data.clone()
+
+
+MOVES = {name: change for name, change in CHANGES.items() if name not in (*IN_PLACE, "to the CPU")}
+
+
+@pytest.mark.parametrize("change", [*MOVES.values(), move_one_weight], ids=[*MOVES, "one weight"])
+def test_static_refuses_to_save_after_any_move_and_to_go_on_for_long(change):
+    model = network()
+    ema = StaticEMA(model)
+    ema.update(model)
+    change(model, [ema])
+    with pytest.raises(RuntimeError, match="moved or replaced"):
+        ema.state_dict()
+    with pytest.raises(RuntimeError, match="moved or replaced"):
+        for _ in range(16):
+            ema.update(model)
 
 
 def test_another_model_is_followed_and_a_copy_is_independent():
