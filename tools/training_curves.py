@@ -1,7 +1,8 @@
 """Trains each model's plain and fast variant on real data from two seeds, and compares their losses.
 
-Writes curves.json, with every loss, and curves.svg. Exits with 1 if, for either seed, the variants lie
-further apart than the plain variant's two seeds do, and with 3 if its loss fell by less than that.
+Writes each model's losses to MODEL.json, and draws all that are in the folder as curves.svg. Exits with 1 if,
+for either seed, the variants lie further apart than the plain variant's two seeds do, and with 3 if its loss
+fell by less than that.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ VARIANTS = {
 }
 SEEDS = (0, 1)
 WINDOWS = 20
-PANEL_HEIGHT = 260
+PANEL_HEIGHT = 270
 FONT = "font: 11px sans-serif"
 
 Losses = list[list[float]]
@@ -46,6 +47,7 @@ class Curves:
     model: str
     plain: Losses
     fast: Losses
+    setting: str = ""
 
     @property
     def gap(self) -> float:
@@ -123,6 +125,14 @@ def _train(model: str, variant: str, seed: int, args: argparse.Namespace) -> lis
     return losses
 
 
+def _setting(args: argparse.Namespace) -> str:
+    device = "a CPU"
+    if args.device.type == "cuda":
+        device = torch.cuda.get_device_name(args.device)
+    changes = "".join(f", {name}={value}" for name, value in args.options.items())
+    return f"size {args.size}{changes} on {device}, torch {torch.__version__}"
+
+
 def _train_all(args: argparse.Namespace) -> Iterator[Curves]:
     runs = [(model, name, seed, args) for model in args.models for name in VARIANTS[model] for seed in SEEDS]
     with ProcessPoolExecutor(len(runs), multiprocessing.get_context("spawn")) as pool:
@@ -130,7 +140,7 @@ def _train_all(args: argparse.Namespace) -> Iterator[Curves]:
         losses = each(_train, *zip(*runs, strict=True))
         for model in args.models:
             plain, fast = ([next(losses) for _ in SEEDS] for _ in VARIANTS[model])
-            yield Curves(model, plain, fast)
+            yield Curves(model, plain, fast, _setting(args))
 
 
 def _panel(curves: Curves) -> str:
@@ -144,6 +154,7 @@ def _panel(curves: Curves) -> str:
     parts = [
         f'<text x="{left}" y="20" font-weight="bold">{escape(str(curves))}</text>',
         f'<text x="{left}" y="38">wide: {plain}, thin: {fast}; a colour for each seed</text>',
+        f'<text x="{left}" y="{bottom + 32}">{escape(curves.setting)}</text>',
         f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="grey"/>',
         f'<text x="{left - 6}" y="{top + 8}" text-anchor="end">loss {high:.2f}</text>',
         f'<text x="{left - 6}" y="{bottom}" text-anchor="end">{low:.2f}</text>',
@@ -158,27 +169,23 @@ def _panel(curves: Curves) -> str:
     return "\n".join(parts)
 
 
-def _plot(results: list[Curves], caption: str) -> str:
-    height = PANEL_HEIGHT * len(results) + 10
+def _plot(results: list[Curves]) -> str:
+    height = PANEL_HEIGHT * len(results)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 {height}" style="{FONT}">',
         '<rect width="100%" height="100%" fill="white"/>',
-        f'<text x="70" y="{height - 10}">{escape(caption)}</text>',
     ]
     for row, curves in enumerate(results):
         parts.append(f'<g transform="translate(0 {PANEL_HEIGHT * row})">{_panel(curves)}</g>')
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _save(results: list[Curves], args: argparse.Namespace) -> None:
-    device = "a CPU"
-    if args.device.type == "cuda":
-        device = torch.cuda.get_device_name(args.device)
-    changes = "".join(f", {name}={value}" for name, value in args.options.items())
-    caption = f"size {args.size}{changes} on {device}, torch {torch.__version__}"
-    losses = {c.model: dict(zip(VARIANTS[c.model], (c.plain, c.fast), strict=True)) for c in results}
-    (args.out / "curves.json").write_text(json.dumps({"run": caption, "seeds": SEEDS, "losses": losses}))
-    (args.out / "curves.svg").write_text(_plot(results, caption))
+def save(curves: Curves, folder: Path) -> None:
+    """Models may come from different runs, as each needs other options and takes minutes."""
+    (folder / f"{curves.model}.json").write_text(json.dumps(asdict(curves)))
+    paths = [folder / f"{model}.json" for model in BENCHMARKS]
+    results = [Curves(**json.loads(path.read_text())) for path in paths if path.exists()]
+    (folder / "curves.svg").write_text(_plot(results))
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
@@ -213,7 +220,7 @@ def main(argv: list[str]) -> int:
         for curves in _train_all(args):
             results.append(curves)
             print(curves, flush=True)
-            _save(results, args)  # after each model, so that an interrupted run leaves what it has
+            save(curves, args.out)  # after each model, so that an interrupted run leaves what it has
     except (stepbench.BadInput, stepbench.StepError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from tools.training_curves import Curves, main
+from tools.training_curves import Curves, main, save
 
 FALLING = np.linspace(10, 2, 40)
 PLAIN = [list(FALLING), list(1.02 * FALLING)]
@@ -26,6 +26,15 @@ def test_curves_that_do_not_fall_prove_nothing():
     assert "the same" in str(Curves("leire", PLAIN, PLAIN))
 
 
+def test_the_plot_keeps_the_models_of_earlier_runs(tmp_path):
+    for model, setting in [("detector", "first"), ("leire", "second"), ("detector", "<third>")]:
+        save(Curves(model, PLAIN, PLAIN, setting), tmp_path)
+    plot = ElementTree.parse(tmp_path / "curves.svg")
+    assert len(plot.findall(".//{*}polyline")) == 8
+    texts = {text.text for text in plot.findall(".//{*}text")}
+    assert {"second", "<third>"} <= texts and "first" not in texts
+
+
 @pytest.mark.slow
 def test_it_records_every_loss_and_draws_four_lines_a_model(real_data, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.compile", lambda stage, **_: stage)
@@ -33,6 +42,7 @@ def test_it_records_every_loss_and_draws_four_lines_a_model(real_data, tmp_path,
     flags = [f"--{name}={real_data / path}" for name, path in data.items()]
     small = ["--size=smoke", "--device=cpu", "--steps=20", "--models", "micropllm", "leire"]
     assert main([str(tmp_path), *flags, *small]) == 3  # they agree, and have learnt next to nothing
-    losses = json.loads((tmp_path / "curves.json").read_text())["losses"]
-    assert np.shape([list(variants.values()) for variants in losses.values()]) == (2, 2, 2, 20)
+    for model in ("micropllm", "leire"):
+        saved = json.loads((tmp_path / f"{model}.json").read_text())
+        assert np.shape([saved["plain"], saved["fast"]]) == (2, 2, 20)
     assert len(ElementTree.parse(tmp_path / "curves.svg").findall(".//{*}polyline")) == 8
