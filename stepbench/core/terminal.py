@@ -1,5 +1,6 @@
 """Printing. Everything goes through here as plain text, never as markup or escape codes."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,13 @@ _SILENT_SECONDS = 30
 _last_spoke = time.monotonic()
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, as `head` does, must not cost the record or change the exit code."""
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 def _spoke() -> None:
     global _last_spoke
     _last_spoke = time.monotonic()
@@ -26,7 +34,7 @@ def show_life(state: Callable[[], str]) -> None:
     if time.monotonic() - _last_spoke < _SILENT_SECONDS:
         return
     _spoke()
-    console = Console(stderr=True)
+    console = _Console(stderr=True)
     if not console.is_terminal:
         console.print(Text(printable(state())), soft_wrap=True)
 
@@ -37,7 +45,7 @@ def printable(text: str) -> str:
 
 def say(text: str, style: str = "") -> None:
     _spoke()
-    Console().print(Text(printable(text), style), soft_wrap=True)
+    _Console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:
@@ -50,16 +58,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
             grid.add_column(Text(title), justify="right")
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
+    console = _Console()
     needed = Measurement.get(console, console.options.update_width(10_000), grid).maximum
-    Console(width=max(console.width, needed)).print(grid)
+    _Console(width=max(console.width, needed)).print(grid)
 
 
 class Progress:
     """Bars on a terminal, and a line for each finished task anywhere. Both go to standard error."""
 
     def __init__(self, total: int, phases: Sequence[str] = ()) -> None:
-        self._console = Console(stderr=True)
+        self._console = _Console(stderr=True)
         self._phases = phases
         self._name = ""
         self._bars = rich.progress.Progress(

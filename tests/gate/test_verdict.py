@@ -191,6 +191,14 @@ def test_on_a_full_disk_the_verdict_comes_before_the_error(tmp_path, capsys, mon
     assert "No space left" in printed.err
 
 
+def test_a_reader_that_leaves_early_costs_neither_the_record_nor_the_exit_code(workspace):
+    workspace.write({"gate.json": json.dumps(verdict.document(gate(case(ratio=1.05))))})
+    process = workspace.start("gate", "--from", "gate.json", "--json", "again.json")
+    process.stdout.close()
+    assert process.wait() == 1
+    assert json.loads((workspace.root / "again.json").read_text())["verdict"] == "regression"
+
+
 def test_a_regression_names_the_operators_that_grew():
     made = case(ratio=1.5)
     made.operator_seconds = {"base": {"mm": 0.5, "add": 0.1}, "head": {"mm": 0.9, "add": 0.11}}
