@@ -21,7 +21,8 @@ from stepbench.ddp.balance import Share
 from stepbench.ddp.replica import Replica
 from suites import detector, leire, micropllm
 
-BENCHMARKS: dict[str, Any] = {"micropllm": micropllm.train, "leire": leire.train, "detector": detector.train}
+# Leire is last, as it compiles for longest.
+BENCHMARKS: dict[str, Any] = {"micropllm": micropllm.train, "detector": detector.train, "leire": leire.train}
 RANKS = 2
 _LEFT, _WIDTH, _ROW = 90, 620, 70
 
@@ -35,15 +36,19 @@ class Timeline(NamedTuple):
 
     @property
     def overlapped(self) -> int:
-        """How many all-reduces had other kernels running beside them."""
+        """How many kernels ran wholly inside an all-reduce.
+
+        Counting all-reduces would mislead: over sockets the first can outlast the backward pass.
+        """
         return sum(
-            any(start < until and since < end for start, end in self.compute)
-            for since, until in self.all_reduce
+            any(since <= start and end <= until for since, until in self.all_reduce)
+            for start, end in self.compute
         )
 
     def __str__(self) -> str:
         return (
-            f"{self.model}: {self.overlapped} of {len(self.all_reduce)} all-reduces run beside other kernels"
+            f"{self.model}: {self.overlapped} of {len(self.compute)} kernels run "
+            f"during its {len(self.all_reduce)} all-reduces"
         )
 
 
