@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Self
 
 import rich.box
@@ -20,7 +21,7 @@ _last_spoke = time.monotonic()
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """A reader that has left, as `head` does, must not cost the record or change the exit code."""
-        with open(os.devnull, "w") as nowhere:
+        with Path(os.devnull).open("w") as nowhere:
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 
