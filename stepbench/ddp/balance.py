@@ -37,6 +37,13 @@ class Share(NamedTuple):
     def samples(self) -> int:
         return self.micro_batch * (self.accum - 1) + self.last
 
+    @property
+    def weights(self) -> list[float]:
+        """Each micro-batch's part of the samples."""
+        if self.last_micro_batch is None:
+            return [1 / self.accum] * self.accum
+        return [self.micro_batch / self.samples] * (self.accum - 1) + [self.last / self.samples]
+
 
 @dataclass(frozen=True)
 class Speed:

@@ -133,9 +133,8 @@ class _Rank:
         if not (self.size_option or self.accumulates):
             raise BadInput("--balance needs a benchmark with the option micro_batch, batch_size or accum")
         short_last = self.settings.short_last
-        if short_last and not (
-            self.size_option and self.accumulates and hasattr(self.options, LAST_MICRO_BATCH)
-        ):
+        can_shorten = self.size_option and self.accumulates and hasattr(self.options, LAST_MICRO_BATCH)
+        if short_last and not can_shorten:
             raise BadInput(
                 "--short-last needs a benchmark with the options micro_batch, accum and last_micro_batch"
             )

@@ -118,9 +118,7 @@ class Replica:
             )
         self.share = step.items / self.items
         # Gradients are summed, so a micro-batch weighs its share of all ranks' items.
-        split = Share.of(ctx.options)
-        sizes = [split.micro_batch] * (split.accum - 1) + [split.last]
-        self._weights = [self.share * size / split.samples for size in sizes]
+        self._weights = [self.share * weight for weight in Share.of(ctx.options).weights]
         self._run = step.run
         self._started: list[torch.futures.Future[Tensor]] = []
         if self._parts.join:
