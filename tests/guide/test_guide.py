@@ -30,8 +30,9 @@ def test_the_guide_leads_to_a_gate_a_site_and_a_recipe(workspace):
     mine = workspace.root / "mine"
     assert "switches for `stepbench recipe`: bf16, channels_last, fused" in done.stdout
     assert "0 -> 1 host syncs" in done.stdout and "self.last_loss = loss.item()" in done.stdout
-    graph = next((mine / ".asv/html/graphs").glob("summary/resnet.train.time.json"))
-    assert len([point for point in json.loads(graph.read_text()) if point]) == 2
+    # Not the front page's graph, which leaves out a time that the machine's noise made doubtful.
+    (graph,) = (mine / ".asv/html/graphs").glob("branch-main/*/resnet.train.time.json")
+    assert [seconds > 0 for _, seconds in json.loads(graph.read_text())] == [True, True]
     recipe = json.loads((mine / "hw_optimizations.json").read_text())
     (fused,) = (row for row in recipe["switches"] if row["name"] == "fused")
     assert recipe["complete"] and (fused["status"], fused["results"]) == ("measured", "same")
