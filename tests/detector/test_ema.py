@@ -55,33 +55,29 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("change", CHANGES)
-def test_foreach_has_the_loops_bits_through_any_change(change, device):
+def assert_follows_the_loop(kind, change, device, steps):
     torch.manual_seed(0)
     model = network().to(device)
-    averages = LoopEMA(model, ramp=3), ForeachEMA(model, ramp=3)
-    for step in range(6):
+    averages = LoopEMA(model, ramp=3), kind(model, ramp=3)
+    for step in range(steps):
         if step == 3:
             CHANGES[change](model, averages)
         train(model)
         for ema in averages:
             ema.update(model)
         assert_same_bits(*averages)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("change", CHANGES)
+def test_foreach_has_the_loops_bits_through_any_change(change, device):
+    assert_follows_the_loop(ForeachEMA, change, device, steps=6)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("change", IN_PLACE)
 def test_static_has_the_loops_bits_through_writes_in_place(change, device):
-    model = network().to(device)
-    averages = LoopEMA(model, ramp=3), StaticEMA(model, ramp=3)
-    for step in range(20):
-        if step == 3:
-            CHANGES[change](model, averages)
-        train(model)
-        for ema in averages:
-            ema.update(model)
-        assert_same_bits(*averages)
+    assert_follows_the_loop(StaticEMA, change, device, steps=20)
 
 
 def move_one_weight(model, _):
