@@ -21,10 +21,6 @@ from stepbench.process.worker import MALLOC
 
 # On small pages, which cache lines a process's tensors share is luck that lasts its whole life.
 HUGE_PAGES = f"{MALLOC}:glibc.malloc.hugetlb=1"
-_STEADY = {
-    "GLIBC_TUNABLES": HUGE_PAGES,
-    "TORCH_FR_BUFFER_SIZE": "4",  # torch's record of its last 2,000 collectives would look like a leak
-}
 _SYNC_SECONDS = 2.2
 _FEWEST_SYNC_STEPS = 10
 _CATCH_UP_SECONDS = 2
@@ -37,7 +33,7 @@ move, so `if it tunes` compiles beside them. `untried` is `first steps`, unless 
 
 
 def steadied(side: Side) -> Side:
-    steady = {name: os.environ.get(name, value) for name, value in _STEADY.items()}
+    steady = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", HUGE_PAGES)}
     return dataclasses.replace(side, environment={**steady, **side.environment})
 
 

@@ -32,6 +32,10 @@ serve(int(sys.argv[2]), *sys.argv[3:])
 # glibc tunes these thresholds from a process's first allocations, and whether it then hands a step's
 # tensors back to the kernel each time is a lottery worth 20% on a CPU. Fixed, it keeps what was freed.
 MALLOC = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={64 << 30}"
+_UNLESS_SET = {
+    "PYTHONHASHSEED": "0",
+    "TORCH_FR_BUFFER_SIZE": "4",  # torch's record of its last 2,000 collectives would look like a leak
+}
 
 
 def _command(side: Side) -> list[str]:
@@ -40,7 +44,7 @@ def _command(side: Side) -> list[str]:
 
 
 def variables_of(side: Side) -> dict[str, str]:
-    environment = {"PYTHONHASHSEED": "0", **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
+    environment = {**_UNLESS_SET, **os.environ, "PYTHONUNBUFFERED": "1", **side.environment}
     if side.threads is not None:
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(side.threads))
     return environment

@@ -132,6 +132,18 @@ def test_ranks_step_together_and_their_items_add_up(workspace, training, measure
     assert not workspace.processes()
 
 
+def test_torchs_record_of_collectives_is_no_leak(workspace, training, measured):
+    step = f"backward(); [dist.all_reduce(model.bias.grad) for _ in range(8)]; update(); time.sleep({PAUSE})"
+    alone = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    workspace.write({"train.py": training(step, alone)})
+    code, output, result = measured(flags=["--steps", 20])
+    assert code == 0, output
+    assert result["growth"].get("host", 0) < 1024 and "memory grows" not in output
+
+
 @pytest.mark.parametrize(
     ("arguments", "size"),
     [
