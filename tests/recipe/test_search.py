@@ -80,6 +80,22 @@ def test_each_row_has_the_true_gain_and_the_steps_that_repay_its_compile():
     assert rows["idle"].measured_gain.interval and not rows["idle"].enabled
 
 
+@pytest.mark.parametrize(
+    ("set_up", "first_step", "wanted"),
+    [(9, 9.6, 0), (2, 62.6, 60), (9, 69.6, 60), (None, 64.6, 60)],
+    ids=["slow imports", "quick imports", "slow imports and compiling", "compiled before the optimiser"],
+)
+def test_a_scripts_imports_are_not_taken_for_compiling(set_up, first_step, wanted):
+    def started(set_up, first_step):
+        times = {"setup_seconds": set_up, "first_step_seconds": first_step, "seconds": [0.1]}
+        return Result("script", script=["python", "train.py"], **times)
+
+    pair = Pair(Observed([0.1]), Observed([0.1]), block=1)
+    question = frozenset(), frozenset({"switch"})
+    evidence = Evidence(1e-3, {question: Comparison(started(4, 4.6), started(set_up, first_step), [pair])})
+    assert evidence.compile_seconds(*question) == pytest.approx(wanted, abs=1e-9)
+
+
 def test_a_far_slower_switch_gets_one_pair():
     _, rows = explore([switch("crawl"), switch("slow")], product({"crawl": 20, "slow": 1.5}))
     assert [(row.measured_gain.pairs, row.note) for row in rows.values()] == [(1, "slower"), (4, "slower")]

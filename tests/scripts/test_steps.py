@@ -22,7 +22,7 @@ def test_a_plain_loop_is_measured_as_it_is(workspace, training, measured):
     assert code == 0, output
     assert is_one_pause_a_step(result)
     assert (result["items"], result["unit"], result["sync_sites"]) == (8, "sample", {"train.py:15": 1})
-    assert result["first_step_seconds"] > 1
+    assert result["first_step_seconds"] > result["setup_seconds"] + 1  # the sleep follows the optimiser
     torch.manual_seed(0)
     first_loss = torch.nn.Linear(4, 1)(torch.randn(8, 4)).pow(2).mean().item()
     assert result["outputs"][0] == pytest.approx(first_loss)

@@ -49,7 +49,16 @@ def _warming(result: Result) -> float:
 
 
 def _starting(result: Result) -> float:
+    if result.script:  # whose first step is timed from the command's start
+        return _warming(result) - (result.setup_seconds or 0)
     return (result.setup_seconds or 0) + _warming(result)
+
+
+def _extra_start_of_script(base: Result, head: Result) -> float:
+    """No switch touches a script's imports and loading, whose time varies by seconds."""
+    if base.setup_seconds is None or head.setup_seconds is None:
+        return _warming(head) - _warming(base)
+    return _starting(head) - _starting(base)
 
 
 @dataclass
@@ -168,6 +177,8 @@ class Evidence:
         ]
         before = self.results(base)
         after = max((self.comparisons[question].head for question in asked), key=_starting)
+        if after.script:
+            return max(_extra_start_of_script(before[0], after), 0)
         # Set-up is mostly imports, whose time varies by seconds, so only what exceeds base's slowest counts.
         set_up = (after.setup_seconds or 0) - max(result.setup_seconds or 0 for result in before)
         return max(set_up, 0) + max(_warming(after) - _warming(before[0]), 0)

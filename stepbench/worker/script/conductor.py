@@ -145,6 +145,7 @@ class Conductor:
             return
         synchronize(device)
         self._followers = ranks.Followers(self._exchange.folder, count)
+        set_up_at = self._opening.set_up_at
         session = ScriptSession(
             self._side,
             self._checkout,
@@ -154,6 +155,7 @@ class Conductor:
             opening=self._opening,
             boundaries=self._boundaries,
             ranks=count,
+            setup_seconds=set_up_at - self._started if set_up_at else None,
             first_step_seconds=time.monotonic() - self._started,
         )
         self._answering = self._answer(session)

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepbench.worker import outputs
-from stepbench.worker.compiling import untraced
+from stepbench.worker.compiling import has_compiled, untraced
 from stepbench.worker.script.batches import Batches, Items, Size, items_a_step
 from stepbench.worker.script.boundaries import is_capturing
 from stepbench.worker.session import OUTPUT_STEPS
@@ -27,6 +28,8 @@ class Opening:
         self.declared_items: list[float] = []
         self.weights: Weights | None = None
         self.batches = Batches()
+        self.set_up_at: float | None = None
+        """When the first optimiser was built, unless something had been compiled by then."""
         self.is_open = True
         self._is_over = False
         self._on_backward = on_backward
@@ -55,6 +58,11 @@ class Opening:
     def install(self) -> None:
         self._wrap(torch.autograd, "backward", self._after_backward)
         self._wrap(torch.amp.GradScaler, "scale", self._after_scaling)
+        self._wrap(torch.optim.Optimizer, "add_param_group", self._after_building)
+
+    def _after_building(self, *_: object, **__: object) -> None:
+        if self.set_up_at is None and not has_compiled():
+            self.set_up_at = time.monotonic()
 
     def _after_scaling(self, scaled: object, scaler: object, outputs: object) -> None:
         if isinstance(outputs, Tensor):

@@ -36,6 +36,7 @@ class ScriptSession(Session):
         opening: Opening,
         boundaries: Boundaries,
         ranks: int,
+        setup_seconds: float | None,
         first_step_seconds: float,
     ) -> None:
         super().__init__(side, checkout, settings, applied)
@@ -44,6 +45,7 @@ class ScriptSession(Session):
         self._opening = opening
         self._boundaries = boundaries
         self._ranks = ranks
+        self._setup_seconds = setup_seconds
         self._first_step_seconds = first_step_seconds
         self._warnings: dict[str, None] = {}
 
@@ -100,6 +102,7 @@ class ScriptSession(Session):
             self._warn(f"its steps had not settled after {len(seconds):,} steps of warm-up")
         losses = enumerate(self._opening.losses, 1)
         return self._work() | {
+            "setup_seconds": self._setup_seconds,
             "first_step_seconds": self._first_step_seconds,
             "warmup_seconds": seconds,
             "outputs": [outputs.checked(loss, number) for number, loss in losses],
