@@ -11,7 +11,7 @@ import traceback
 import torch
 
 TRITON_RELEASE = "3.6"
-"""The release that code is written for where it uses Gluon or Triton's internals, as both keep changing."""
+"""The release on which code that uses Gluon or Triton's internals has run, as both keep changing."""
 
 
 def triton_lacks(device: torch.device) -> str | None:

@@ -18,7 +18,6 @@ from models.detector.model import Detector
 from models.detector.training import EVERY_SPEEDUP, Trainer, TrainingConfig
 from models.micropllm.model import Config
 from models.micropllm.tuned import Tuned
-from models.runtime.compilers import TRITON_RELEASE, is_known_triton_release
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -126,8 +125,6 @@ def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypa
 
 
 def test_micropllms_kernels_compile_for_hopper(monkeypatch, tmp_path):
-    if not is_known_triton_release():
-        pytest.skip(f"they claim only Triton {TRITON_RELEASE}")
     trainer = Tuned(Config(n_layers=1, context=256), CPU, torch.bfloat16)
     trainer.model.uses_kernels = True
     monkeypatch.setattr("models.micropllm.tuned.model.precompile", lambda *_: None)

@@ -35,7 +35,7 @@ def test_under_the_interpreter(under_the_interpreter):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    if not INTERPRETED and (lack := kernels_lack(CONFIG, DEVICE, LOW)):
+    if not INTERPRETED and (lack := kernels_lack(CONFIG, DEVICE, LOW, any_triton=True)):
         pytest.skip(f"needs {lack}")
     from models.micropllm.tuned import kernels
 

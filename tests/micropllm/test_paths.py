@@ -65,7 +65,17 @@ def test_a_hopper_card_takes_the_kernels_unless_triton_is_another_release(card, 
     assert isinstance(training.trainer(context("tuned", GPU, "small", context="256")), Tuned)
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     trainer = training.trainer(context("tuned", GPU, "small", context="256"))
-    assert trainer.remarks()["runs on"] == "the portable kernels, as the Hopper kernels need Triton 3.6"
+    assert trainer.model.path == "portable"
+    assert "as the Hopper kernels need Triton 3.6, or kernels=hopper" in trainer.remarks()["runs on"]
+
+
+def test_the_hopper_kernels_can_be_asked_for_under_another_triton(card, monkeypatch):
+    card(H100)
+    monkeypatch.setattr(triton, "__version__", "3.9.0")
+    asked = context("tuned", GPU, "small", context="256", kernels="hopper")
+    assert micropllm.train.unavailable(asked) is None
+    assert training.trainer(asked).model.path == "hopper"
+    assert "context of 256" in micropllm.train.unavailable(context("tuned", GPU, "small", kernels="hopper"))
 
 
 def test_bf16_on_a_t4_skips_stock_and_leaves_tuned_the_plain_path(card):
@@ -80,7 +90,7 @@ def test_a_path_that_is_asked_for_is_never_replaced(monkeypatch):
     assert micropllm.train.unavailable(context("reference", kernels="hopper")) is None
     with pytest.raises(ValueError, match="kernels=hopper: the Hopper kernels need a Hopper GPU"):
         tuned_trainer(Config(), CPU, torch.float32, kernels="hopper")
-    monkeypatch.setattr(model, "kernels_lack", lambda *_: None)
+    monkeypatch.setattr(model, "kernels_lack", lambda *_, **__: None)
     assert training.trainer(context("tuned", kernels="plain")).model.ops is plain
 
 
@@ -111,7 +121,7 @@ def test_kernels_that_do_not_compile_give_way_to_the_next_path(monkeypatch, tmp_
     monkeypatch.setattr("triton.compiler.ASTSource.make_ir", broken)
     monkeypatch.setattr(model, "precompile", lambda *_: None)
     for module in (model, paths):
-        monkeypatch.setattr(module, "kernels_lack", lambda *_: None)
+        monkeypatch.setattr(module, "kernels_lack", lambda *_, **__: None)
     got, remarks = losses(context("tuned"))
     assert got == pytest.approx(losses(context("reference"))[0], rel=1e-6)
     assert remarks["runs on"].endswith("did not compile (RuntimeError: PassManager::run failed)")

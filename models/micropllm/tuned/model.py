@@ -19,21 +19,26 @@ Path = Literal["hopper", "portable", "plain"]
 """Whose operations the passes use: those of `kernels`, `portable` or `plain`."""
 
 
-def kernels_lack(config: Config, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What the Hopper kernels need and do not have here, or None if they can be used."""
+def kernels_lack(
+    config: Config, device: torch.device, dtype: torch.dtype, *, any_triton: bool = False
+) -> str | None:
+    """What the Hopper kernels need and do not have here, or None if they can be used.
+
+    They compile under later Tritons, but those place their barriers differently and have not run on a card.
+    """
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return "a Hopper GPU"
     lack = triton_lacks(device)
     if lack:
         return lack
-    if not is_known_triton_release():
-        return f"Triton {TRITON_RELEASE}"
     if dtype != torch.bfloat16:
         return "bf16"
     if config.head_size not in (32, 64, 96):
         return "a head size of 32, 64 or 96"
     if config.width % 128 or config.mlp_width % 128 or config.context % 256:
         return "width and mlp_width in multiples of 128, and context of 256"
+    if not (any_triton or is_known_triton_release()):
+        return f"Triton {TRITON_RELEASE}, or kernels=hopper to try them under this one"
     return None
 
 

@@ -29,11 +29,11 @@ class Compiled(Stock):
 
 
 def obstacles(
-    config: Config, device: torch.device, dtype: torch.dtype, *, fp8: bool = False
+    config: Config, device: torch.device, dtype: torch.dtype, *, kernels: Kernels = "auto", fp8: bool = False
 ) -> dict[str, str]:
     """For each path that cannot be taken here, why not."""
     found = {}
-    lack = kernels_lack(config, device, dtype)
+    lack = kernels_lack(config, device, dtype, any_triton=kernels == "hopper")
     if lack:
         found["hopper"] = f"the Hopper kernels need {lack}"
     lack = portable_lack(device, dtype)
@@ -60,7 +60,7 @@ def tuned_trainer(
     fp8: bool = False,
 ) -> Trainer:
     """`avoid` adds to the `obstacles`. The trainer's `remarks` say which path it took, and why."""
-    blocked = obstacles(config, device, dtype, fp8=fp8) | dict(avoid or {})
+    blocked = obstacles(config, device, dtype, kernels=kernels, fp8=fp8) | dict(avoid or {})
     candidates: list[str] = [kernels]
     if kernels == "auto":
         candidates = _ORDER.get(device.type, ["plain"])

@@ -53,7 +53,8 @@ def _no_path(ctx: stepbench.Context[Options]) -> str | None:
 def _obstacles(ctx: stepbench.Context[Options]) -> dict[str, str]:
     from models.micropllm.tuned.paths import obstacles
 
-    return obstacles(config(ctx.options), ctx.device, dtype_of(precision(ctx)), fp8=_in_fp8(ctx))
+    dtype = dtype_of(precision(ctx))
+    return obstacles(config(ctx.options), ctx.device, dtype, kernels=ctx.options.kernels, fp8=_in_fp8(ctx))
 
 
 def config(options: Options) -> Config:

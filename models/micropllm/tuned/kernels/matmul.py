@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from models.micropllm.tuned.kernels import ring, warps
+from models.micropllm.tuned.kernels.renamed import async_store, barrier
 from models.micropllm.tuned.kernels.warps import FIRST, HALF, ROWS, SECOND
 
 COLUMNS, DEPTH = gl.constexpr(128), gl.constexpr(64)
@@ -53,13 +54,13 @@ def launch(
 def write(targets: gl.tuple, row: gl.tensor, column: gl.tensor, values: gl.tuple) -> None:
     """Send half tiles on their way to memory."""
     tma.store_wait(0)
-    gl.thread_barrier()
+    barrier()
     for i in gl.static_range(len(targets)):
         targets[i][1].store(values[i].to(gl.bfloat16))
     fence_async_shared()
-    gl.thread_barrier()
+    barrier()
     for i in gl.static_range(len(targets)):
-        tma.async_copy_shared_to_global(targets[i][0], [row, column], targets[i][1])
+        async_store(targets[i][0], [row, column], targets[i][1])
 
 
 @gluon.jit

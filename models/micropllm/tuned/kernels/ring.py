@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from models.micropllm.tuned.kernels.renamed import async_load
 
 
 def source(tensor: Tensor, tile: Sequence[int | gl.constexpr]) -> TensorDescriptor:
@@ -58,7 +60,7 @@ def fill(ring: gl.tuple, n: gl.tensor, sources: gl.tuple, corners: gl.tuple) -> 
     mbarrier.wait(free.index(slot), (lap & 1) ^ 1)  # passes at once on the first lap
     mbarrier.expect(ready.index(slot), _slot_bytes(sources.type))
     for i in gl.static_range(len(sources)):
-        tma.async_copy_global_to_shared(sources[i], corners[i], ready.index(slot), buffers[i].index(slot))
+        async_load(sources[i], corners[i], ready.index(slot), buffers[i].index(slot))
 
 
 @gluon.jit
