@@ -72,6 +72,7 @@ class Survey:
     call_site: str = ""
     precision: str = "float32"
     is_compiled: bool = False
+    has_torchs_forward: bool = False
     has_cuda_graphs: bool = False
     has_convolutions: bool = False
     is_channels_last: bool = False

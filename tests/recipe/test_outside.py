@@ -123,6 +123,13 @@ def test_an_edit_is_in_the_frameworks_words(framework, edit):
     assert measurable(framework=framework)["bf16"].edit == edit
 
 
+def test_a_model_that_its_compile_method_would_skip_is_to_be_wrapped():
+    assert measurable()["compile"].edit == "a.py:3: call .compile() on this model"
+    offered = measurable(has_torchs_forward=True)
+    assert offered["compile"].edit == "a.py:3: wrap this model in torch.compile()"
+    assert offered["compile_cuda_graphs"].edit.endswith('torch.compile(..., mode="reduce-overhead")')
+
+
 def test_a_t4_is_offered_fp16_in_place_of_bf16_and_tf32():
     offered = measurable(is_before_ampere=True)
     assert not {"bf16", "tf32"} & offered.keys() and not offered["fp16"].opt_in

@@ -80,6 +80,29 @@ def test_a_speed_up_that_finds_no_model_says_so(workspace, training):
     assert "-u apply.precision did nothing" in output
 
 
+NOTE_GRAPHS = """
+def backend(graph, inputs, **_):
+    print("traced", sum(node.op == "call_function" for node in graph.graph.nodes), "operations", flush=True)
+    return graph.forward
+compile = torch.compile
+torch.compile = lambda call, mode: compile(call, backend=backend)
+"""
+
+
+def test_a_model_of_torchs_own_classes_is_compiled_whole(workspace, training):
+    stack = "model = nn.Sequential(model, nn.Tanh(), nn.Sigmoid())"
+    workspace.commit({"train.py": training(before=NOTE_GRAPHS + stack)})
+    output, result = run(workspace, compile="default")
+    assert "traced 3 operations" in output and "did nothing" not in output
+    assert result["items"] == 8
+
+
+def test_compiling_that_finds_nothing_to_compile_says_so(workspace, training):
+    workspace.commit({"train.py": training(before="model.forward = torch.compiler.disable(model.forward)")})
+    output, _ = run(workspace, compile="default")
+    assert "-u apply.compile did nothing" in output
+
+
 def test_a_wrong_value_is_refused(workspace, training):
     workspace.commit({"train.py": training()})
     code, output = workspace.run("run", "-u", "apply.precision=fp4", "--", sys.executable, "train.py")

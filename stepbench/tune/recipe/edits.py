@@ -35,6 +35,11 @@ _AT_THE_MODEL = {
     "sdpa": 'give this model attn_implementation="sdpa"',
     "liger": "build this model with liger_kernel.transformers.AutoLigerKernelForCausalLM",
 }
+# In torch 2.11, `.compile()` leaves a model such as `nn.Sequential` eager.
+_AROUND_THE_MODEL = {
+    "compile": "wrap this model in torch.compile()",
+    "compile_cuda_graphs": 'wrap this model in torch.compile(..., mode="reduce-overhead")',
+}
 _AROUND_THE_CALL = {
     "bf16": 'run the model and its loss inside `with torch.autocast("{device}", torch.bfloat16):`',
     "fp16": 'run the model and its loss inside `with torch.autocast("{device}", torch.float16):`, '
@@ -60,6 +65,8 @@ def _is_a_setting(name: str, survey: Survey) -> bool:
 def _site_and_text(name: str, survey: Survey) -> tuple[str, str]:
     if _is_a_setting(name, survey):
         return survey.framework_site, f"give {_TAKERS[survey.framework]} {_SETTINGS[survey.framework][name]}"
+    if name in _AROUND_THE_MODEL and survey.has_torchs_forward:
+        return survey.model_site, _AROUND_THE_MODEL[name]
     if name in _AT_THE_MODEL:
         return survey.model_site, _AT_THE_MODEL[name]
     if name in _AROUND_THE_CALL:

@@ -8,6 +8,7 @@ from torch import nn
 
 from stepbench.core import speed_ups
 from stepbench.core.side import Side
+from stepbench.worker.compiling import has_compiled
 from stepbench.worker.imports import Checkout
 from stepbench.worker.speed_ups import building, models, perturbing
 from stepbench.worker.speed_ups.finding import ModelFinder
@@ -15,6 +16,10 @@ from stepbench.worker.speed_ups.scaling import LossScaling
 from stepbench.worker.speed_ups.surveying import Surveyor
 
 _OF_THE_MODEL = ("precision", "compile", "channels_last", "sdpa", "attention", "liger", "checkpointing")
+
+
+def _did_nothing(name: str, cause: str) -> str:
+    return f"-u {speed_ups.PREFIX}{name} did nothing, as {cause}"
 
 
 class Applied:
@@ -58,10 +63,12 @@ class Applied:
             self._surveyor.note_model(model)
 
     def warnings(self) -> list[str]:
-        if self._finder.has_found:
-            return []
-        idle = [name for name in _OF_THE_MODEL if getattr(self._chosen, name)]
-        return [f"-u {speed_ups.PREFIX}{name} did nothing, as no module was seen to train" for name in idle]
+        if not self._finder.has_found:
+            idle = [name for name in _OF_THE_MODEL if getattr(self._chosen, name)]
+            return [_did_nothing(name, "no module was seen to train") for name in idle]
+        if self._chosen.compile and not has_compiled():
+            return [_did_nothing("compile", "torch.compile made no graph of the model")]
+        return []
 
     def survey(self, device: torch.device) -> dict[str, Any]:
         return dataclasses.asdict(self._surveyor.survey(device))

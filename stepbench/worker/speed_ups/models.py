@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -101,6 +102,23 @@ def replace_call(model: nn.Module, call: Call) -> None:
     model._compiled_call_impl = call
 
 
+def has_torchs_forward(model: nn.Module) -> bool:
+    """torch.compile starts in no frame of torch's own, such as `nn.Sequential`'s."""
+    from torch._dynamo import trace_rules
+
+    return inspect.ismethod(model.forward) and trace_rules.check(model.forward)
+
+
+def _compiled(model: nn.Module, mode: str) -> Call:
+    """What `torch.compile(model)` would run."""
+    from torch._dynamo.external_utils import wrap_inline
+
+    call = own_call(model)
+    if has_torchs_forward(model):
+        call = wrap_inline(call)
+    return torch.compile(call, mode=mode)
+
+
 def adapt(model: nn.Module, chosen: SpeedUps) -> None:
     if chosen.sdpa:
         transformers_model(model).set_attn_implementation("sdpa")
@@ -113,7 +131,7 @@ def adapt(model: nn.Module, chosen: SpeedUps) -> None:
     if chosen.channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     if chosen.compile:
-        replace_call(model, torch.compile(own_call(model), mode=chosen.compile))
+        replace_call(model, _compiled(model, chosen.compile))
     if chosen.attention:
         replace_call(model, _with_attention(own_call(model), _BACKENDS[chosen.attention]))
     if chosen.precision:

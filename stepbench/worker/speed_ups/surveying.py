@@ -153,6 +153,7 @@ class Surveyor:
     def _note_layers(self, model: nn.Module) -> None:
         survey = self._survey
         kernels = [part.weight for part in model.modules() if isinstance(part, nn.Conv2d)]
+        survey.has_torchs_forward = models.has_torchs_forward(model)
         survey.has_convolutions = bool(kernels)
         survey.is_channels_last = not all(kernel.is_contiguous() for kernel in kernels)
         survey.liger_lacks = models.liger_lacks(model)
