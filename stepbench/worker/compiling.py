@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +27,16 @@ def count_graphs() -> int:
 
 def has_compiled() -> bool:
     return count_graphs() > 0
+
+
+def not_compiling() -> AbstractContextManager[object]:
+    """For watching a step of which no graph was made.
+
+    torch.compile may be on in it all the same, as around an `nn.Sequential`, and would start on the watcher.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

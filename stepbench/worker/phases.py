@@ -187,6 +187,7 @@ def followed(phases: Phases, checkout: Checkout) -> Iterator[None]:
             backward = _telling_its_end(backward, phases)
         around(torch.autograd, "backward", BACKWARD, backward)
         if not is_compiled:
+            stack.enter_context(compiling.not_compiling())
             for name in ("to", "cuda", "pin_memory"):
                 around(torch.Tensor, name, COPIES)
             for name in _COLLECTIVES if _has_other_ranks() else ():

@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from stepbench.worker.compiling import kept_eager
+from stepbench.worker.compiling import kept_eager, not_compiling
 from stepbench.worker.host_tensors import HostTensors
 from stepbench.worker.stepping import OneStep, Steps
 
@@ -220,7 +220,8 @@ def by_step(
         return dict(found)
 
     if not compiled:
-        return (yield from watch(HostTensors(has_model)))
+        with not_compiling():
+            return (yield from watch(HostTensors(has_model)))
     found = yield from watch(follow=None)
     if not found or device.type != "cpu":
         return found

@@ -28,6 +28,15 @@ def test_a_plain_loop_is_measured_as_it_is(workspace, training, measured):
     assert result["outputs"][0] == pytest.approx(first_loss)
 
 
+@pytest.mark.parametrize("command", ["run", "profile"])
+def test_a_compile_that_makes_no_graph_does_not_start_on_the_watchers(workspace, training, command):
+    before = 'model.compile(backend="eager")'  # torch 2.11 skips a forward of its own, as this one is
+    workspace.write({"train.py": training("backward().item(); update()", before)})
+    code, output, results = workspace.record(command, "--steps", 6, script=[sys.executable, "train.py"])
+    assert code == 0, output
+    assert results["script"]["sync_sites"] == {"train.py:15": 1}
+
+
 LOOPS = {
     "accumulation": ("", "for _ in range(3): backward()\nupdate()", 24),
     "one backward pass for several batches": (
