@@ -5,7 +5,7 @@ import torch
 
 from models.micropllm.model import Config
 from models.micropllm.tuned.model import kernels_lack, portable_lack
-from models.runtime.compilers import compile_lacks, triton_lacks
+from models.runtime.compilers import TRITON_RELEASE, compile_lacks, is_known_triton_release, triton_lacks
 from stepbench import Context
 from stepbench.core import options
 from suites import detector, micropllm
@@ -40,6 +40,8 @@ def test_with_everything_there_nothing_is_skipped():
     assert set(reasons().values()) == {None}
     assert portable_lack(GPU, torch.bfloat16) is None
     assert kernels_lack(Config(), GPU, torch.bfloat16, any_triton=True) is None
+    untried = f"Triton {TRITON_RELEASE}, or kernels=hopper to try them under this one"
+    assert kernels_lack(Config(), GPU, torch.bfloat16) == (None if is_known_triton_release() else untried)
 
 
 def test_a_compiler_that_is_named_but_absent_is_the_reason_everywhere(monkeypatch):

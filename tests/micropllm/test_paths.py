@@ -65,8 +65,8 @@ def test_a_hopper_card_takes_the_kernels_unless_triton_is_another_release(card, 
     assert isinstance(training.trainer(context("tuned", GPU, "small", context="256")), Tuned)
     monkeypatch.setattr(triton, "__version__", "3.9.0")
     trainer = training.trainer(context("tuned", GPU, "small", context="256"))
-    assert trainer.model.path == "portable"
-    assert "as the Hopper kernels need Triton 3.6, or kernels=hopper" in trainer.remarks()["runs on"]
+    lack = "Triton 3.6, or kernels=hopper to try them under this one"
+    assert trainer.remarks()["runs on"] == f"the portable kernels, as the Hopper kernels need {lack}"
 
 
 def test_the_hopper_kernels_can_be_asked_for_under_another_triton(card, monkeypatch):
