@@ -30,9 +30,9 @@ def has_compiled() -> bool:
 
 
 def not_compiling() -> AbstractContextManager[object]:
-    """For watching a step of which no graph was made.
+    """Steps run eagerly inside it, so that torch.compile does not start on what watches them.
 
-    torch.compile may be on in it all the same, as around an `nn.Sequential`, and would start on the watcher.
+    It can be on in a step of which it has made no graph, as around an `nn.Sequential`.
     """
     if "torch._dynamo" not in sys.modules:
         return nullcontext()

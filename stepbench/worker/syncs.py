@@ -226,6 +226,6 @@ def by_step(
     if not found or device.type != "cpu":
         return found
     # Following tensors would recompile, so an eager run says which of these lines are the host's.
-    with torch.compiler.set_stance("force_eager"):
+    with not_compiling():
         on_device = yield from watch(HostTensors(has_model))
     return {site: counts for site, counts in found.items() if site in on_device}
