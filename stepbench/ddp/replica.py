@@ -124,6 +124,7 @@ class Replica:
         if self._parts.join:
             for parameter in self._parts.module.parameters():
                 _broadcast(parameter.detach())
+            self._brake.start()  # joining may make an exchange too
             self._parts.join(self._exchange, self.share)
         else:
             arguments = {"broadcast_buffers": False, **self._parts.ddp_arguments}

@@ -75,6 +75,7 @@ def spying(step, gradients):
                 gradients.append(flat(HOMES.get(parameter, parameter.grad) for parameter in trained))
 
         parts.join(spy, share)
+        gradients.clear()  # what the ranks agree on as they join is no step
 
     return replace(step, parallel=replace(parts, update=update, join=parts.join and join))
 

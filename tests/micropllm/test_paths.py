@@ -170,3 +170,32 @@ def test_each_path_on_this_card(kernels, half, monkeypatch):
     given = {"size": "small", "precision": half}
     got, _ = losses(context("tuned", GPU, kernels=kernels, **given), 8)
     assert got == pytest.approx(losses(context("reference", GPU, **given), 8)[0], rel=1e-3)
+
+
+def test_beside_a_rank_on_the_plain_path_a_rank_updates_to_the_same_bits():
+    config = Config(vocab_size=64, width=16, n_layers=1, n_heads=2, context=8, mlp_width=16)
+
+    def updated(path, others_on_plain):
+        torch.manual_seed(0)
+        trainer = Tuned(config, CPU, torch.float32, path=path)
+        trainer.join(lambda counts, last: counts.add_(others_on_plain), share=0.5)
+        trainer.model.flat_grad.normal_()
+        trainer.update()
+        return trainer.model.weights.flat
+
+    assert updated("portable", others_on_plain=1).equal(updated("plain", others_on_plain=0))
+
+
+def test_ranks_that_all_have_the_updates_kernel_keep_it():
+    trainer = Tuned(Config(n_layers=1, vocab_size=64), CPU, torch.float32, path="portable")
+    trainer.join(lambda counts, last: None, share=0.5)
+    assert not trainer.optimizer.avoids_kernel
+
+
+def test_the_gradients_norm_does_not_depend_on_the_order_of_its_rows():
+    """A card's number of multiprocessors decides the order of a long sum."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(4096, 1024, generator=generator) * torch.rand(4096, 1, generator=generator)
+    orders = (torch.randperm(len(rows), generator=generator) for _ in range(20))
+    norms = {plain.gradient_norm(rows[order].flatten()).item() for order in orders}
+    assert len(norms) == 1 and norms.pop() == pytest.approx(rows.double().norm().item(), rel=1e-7)

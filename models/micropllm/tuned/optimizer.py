@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from models.micropllm.training import BETAS, EPS, LEARNING_RATE, WEIGHT_DECAY
+from models.micropllm.tuned import plain
 from models.micropllm.tuned.model import TunedMicroPLLM
 from models.micropllm.tuned.weights import Span
 from models.runtime.optimizers import DeviceRates, Groups, load_in_place, parameter_groups
@@ -29,6 +30,8 @@ class FlatAdamW(torch.optim.AdamW):
                 "exp_avg_sq": self._square[place].view_as(parameter),
             }
         self.rates = DeviceRates(self, flat.device)
+        self.avoids_kernel = False
+        """Whether to update as the plain path does, whichever path the model takes."""
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         if closure is not None:
@@ -42,7 +45,8 @@ class FlatAdamW(torch.optim.AdamW):
         if scale is not None:
             weights.flat_grad.div_(scale)
         skip = getattr(self, "found_inf", None)
-        self._model.ops.clip_and_update(
+        ops = plain if self.avoids_kernel else self._model.ops
+        ops.clip_and_update(
             weights.flat, weights.flat_grad, self._mean, self._square, self._steps, spans, skip
         )
 

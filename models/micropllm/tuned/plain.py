@@ -170,6 +170,15 @@ def add_gradient(matrix: Matrix, d_cast: Tensor, scale: Tensor) -> None:
     matrix.gain_grad.addcmul_(d_cast.mul_(matrix.weight).sum(0), scale)
 
 
+def gradient_norm(grad: Tensor) -> Tensor:
+    """One long sum would lose digits on a CPU, and on a GPU its order depends on the card.
+
+    Ranks on unlike cards must clip by the same factor, so only short rows are summed in fp32.
+    """
+    rows = grad.view(-1, math.gcd(len(grad), 1024))
+    return torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1).double()).to(grad.dtype)
+
+
 def clip_and_update(
     weights: Tensor,
     grad: Tensor,
@@ -183,10 +192,7 @@ def clip_and_update(
 
     If `skip` holds 1, as after an overflow of fp16, `grad` is only cleared.
     """
-    # In two stages, as a CPU's norm of millions of values loses digits.
-    rows = grad.view(-1, math.gcd(len(grad), 1024))
-    norm = torch.linalg.vector_norm(rows, dim=1).square().sum().sqrt()
-    excess = ((norm + 1e-6) / MAX_GRAD_NORM).clamp(min=1)
+    excess = ((gradient_norm(grad) + 1e-6) / MAX_GRAD_NORM).clamp(min=1)
     for at, rate, betas, eps, weight_decay in spans:
         adamw(
             [weights[at]], [grad[at]], [mean[at]], [square[at]], [], [steps.clone()],

@@ -51,6 +51,14 @@ class Tuned(CapturedTrainer):
     def _device_rates(self) -> DeviceRates | None:
         return self.optimizer.rates if isinstance(self.optimizer, FlatAdamW) else None
 
+    def join(self, exchange: Exchange, share: float) -> None:
+        super().join(exchange, share)
+        # The update's kernel and PyTorch's AdamW round differently, and the ranks' weights would drift apart.
+        plain_ranks = self.model.flat_grad.new_full((1,), self.model.path == "plain")
+        exchange(plain_ranks, True)
+        if isinstance(self.optimizer, FlatAdamW):
+            self.optimizer.avoids_kernel = bool(plain_ranks)
+
     def _summing_through(self, exchange: Exchange) -> Summing:
         """The gradient is flat already, so its buckets are stretches of it, the same on every path."""
         model = self.model

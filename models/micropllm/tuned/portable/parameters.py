@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from models.micropllm.tuned.plain import gradient_norm
 from models.micropllm.tuned.weights import Matrix, Span
 from models.runtime.training import MAX_GRAD_NORM
 
@@ -148,7 +149,7 @@ def clip_and_update(
     skip: Tensor | None = None,
 ) -> None:
     steps += 1 if skip is None else skip == 0
-    clip = (MAX_GRAD_NORM / (torch.linalg.vector_norm(grad) + 1e-6)).clamp(max=1)
+    clip = (MAX_GRAD_NORM / (gradient_norm(grad) + 1e-6)).clamp(max=1)
 
     @functools.cache
     def factors(*betas: float) -> Tensor:
