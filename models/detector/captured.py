@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from models.detector import kernels
+from models.detector.casting import CastOnce
 from models.detector.config import CriterionConfig
 from models.detector.data.batch import Batch, Target
 from models.detector.denoising import DRAWS
@@ -63,6 +64,8 @@ class CapturedTrainer(Trainer):
         if not (speedups.static_shapes and speedups.fused_adamw):
             raise ValueError("a CUDA graph needs static shapes, the vectorised criterion and fused AdamW")
         super().__init__(model, criterion, config, speedups)
+        if isinstance(self.module, CastOnce):
+            self.module.two_streams = True
         self.graphs: dict[Shape, tuple[Recording, Inputs]] = {}
         self._images: dict[object, Tensor] = {}
         self._rates: list[Tensor] = []

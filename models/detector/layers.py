@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from models.detector import kernels
+from models.detector import aside, kernels
 from models.detector.folding import foldable, folded_conv
 
 Activation = Literal["none", "silu", "scaled_relu"]
@@ -68,6 +68,8 @@ class ConvNorm(Fusable):
     def forward(self, x: Tensor) -> Tensor:
         if self.runs_fused(x) and self.conv.kernel_size == (3, 3) and foldable(self.conv, x):
             return self.normalise(folded_conv(self.conv, x))
+        if gradients_aside := aside.current.get():
+            return self.normalise(gradients_aside.convolve(self.conv, x))
         return self.normalise(self.conv(x))
 
     def normalise(self, x: Tensor) -> Tensor:
@@ -94,6 +96,8 @@ class Tap(Fusable):
 
 class Linear(Fusable, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if gradients_aside := aside.current.get():
+            return gradients_aside.linear(self, input)
         if self.runs_fused(input):
             from models.detector.kernels.bias import fused_linear
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.detector import synthetic
+from models.detector import aside, synthetic
 from models.detector.captured import CapturedTrainer, Shape, rehearsal
 from models.detector.config import PRESETS, CriterionConfig
 from models.detector.criterion import tuned
@@ -78,6 +78,44 @@ def test_one_cast_for_all_weights_is_what_autocast_does():
     )
     assert loss == wanted_loss
     assert distance(gradients, wanted) < 1e-6 and {g.dtype for g in gradients} == {torch.float32}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gradients_that_are_taken_aside_are_autograds(device, monkeypatch):
+    def late(*arguments, of_conv=aside._of_conv):
+        """So that the main stream runs ahead, into any memory that is not held for the second."""
+        if device == "cuda":
+            torch.cuda._sleep(10_000_000)
+        return of_conv(*arguments)
+
+    def gradients(two_streams):
+        trainer = build(TUNED, device=device, precision="bf16")
+        trainer.module.two_streams = two_streams
+        return loss_and_gradients(trainer, batch())[1]
+
+    monkeypatch.setattr(aside, "_of_conv", late)
+    wanted = gradients(two_streams=False)
+    # On a GPU, deformable attention adds in any order, and bf16 rounds that up.
+    tolerance = {"cpu": 1e-6, "cuda": 0.05}[device]
+    for found, expected in zip(gradients(two_streams=True), wanted, strict=True):
+        if expected.dim() > 1:
+            assert distance([found], [expected]) <= tolerance
+    assert distance(gradients(two_streams=True), wanted) <= tolerance
+
+
+def test_frozen_layers_leave_no_work_on_the_second_stream(monkeypatch):
+    started = []
+    monkeypatch.setattr(aside.Aside, "_start_waiting", lambda self: started.append(self))
+    trainer = build(TUNED, precision="bf16")
+    trainer.module.two_streams = True
+    for module in trainer.model.modules():
+        if isinstance(module, torch.nn.Conv2d | torch.nn.Linear):
+            module.requires_grad_(False)
+
+    trainer.loss(trainer.transfer(batch())).backward()
+
+    assert trainer.model.backbone.stem.entry.norm.weight.grad.any()
+    assert not started
 
 
 @pytest.mark.slow

@@ -58,11 +58,24 @@ def compile_for(capability, launches, monkeypatch, cache):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
     monkeypatch.setattr(triton.runtime.driver, "_active", NoDriver())
-    compiled = {kernel.warmup(*arguments, grid=(1,), **options) for kernel, arguments, options in launches}
+    compiled = set()
+    for kernel, arguments, options in launches:
+        if "launch_pdl" in options:  # which was decided for no card
+            options = options | {"launch_pdl": capability >= 90}
+        compiled.add(kernel.warmup(*arguments, grid=(1,), **options))
     for kernel in compiled:
         assert f".target sm_{capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= SHARED[capability] * 1024, kernel.name
+        assert_waits_if_it_starts_early(kernel, capability)
     return compiled
+
+
+def assert_waits_if_it_starts_early(kernel, capability):
+    before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+    assert bool(wait) == kernel.metadata.launch_pdl, kernel.name
+    if wait:
+        assert capability >= 90
+        assert not re.search(r"(ld|st|atom|red)\.global", before), kernel.name
 
 
 def detector_step(precision):

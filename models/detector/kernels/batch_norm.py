@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from models.detector.kernels.early import starts_early, wait_for_turn
+
 TILE = 4096
 WARPS = 8
 PARTS = 512
@@ -36,10 +38,12 @@ def _total(partial: tl.tensor, index: tl.tensor, parts: tl.tensor, PARTS: tl.con
     return tl.sum(tl.load(partial + index * parts + part, part < parts, 0.0))
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels"])
 def _sum_moments(
     x: tl.tensor, partial: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    wait_for_turn()
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
     # Measured from the first pixel, so that a large mean does not cancel the variance away.
@@ -58,12 +62,14 @@ def _sum_moments(
     tl.store(partial + (channels + channel) * parts + part, tl.sum(second, 0))
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "parts"])
 def _finish_moments(
     x: tl.tensor, partial: tl.tensor, moments: tl.tensor, means: tl.tensor, variances: tl.tensor,
     batches: tl.tensor, pixels: tl.tensor, parts: tl.tensor, momentum: tl.tensor, eps: tl.tensor,
     PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     channel, channels = tl.program_id(0), tl.num_programs(0)
     offset = _total(partial, channel, parts, PARTS) / pixels
     variance = tl.maximum(_total(partial, channels + channel, parts, PARTS) / pixels - offset * offset, 0.0)
@@ -85,11 +91,13 @@ def _per_channel(
     return mean, inverse_deviation, tl.load(weight + channel), tl.load(bias + channel)
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels"])
 def _activate(
     x: tl.tensor, y: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
     shift: tl.tensor, pixels: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     channel, channels = _channels(BLOCK)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
     tile = tl.program_id(1)
@@ -116,11 +124,13 @@ def _before_activation(dy: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -> tl.te
     return dy
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "eighths"])
 def _sum_gradients(
     x: tl.tensor, dy: tl.tensor, partial: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
@@ -144,12 +154,14 @@ def _sum_gradients(
         tl.store(partial + (2 * channels + channel) * parts + part, tl.sum(incoming, 0))
 
 
+@starts_early
 @triton.jit(do_not_specialize=["parts"])
 def _finish_gradients(
     partial: tl.tensor, sums: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
     parts: tl.tensor, SCALED: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` gets the bias's and the weight's gradients, then each channel's part of shift's and gain's."""
+    wait_for_turn()
     channel, channels = tl.program_id(0), tl.num_programs(0)
     plain = _total(partial, channel, parts, PARTS)
     weighted = _total(partial, channels + channel, parts, PARTS)
@@ -165,13 +177,30 @@ def _finish_gradients(
     tl.store(sums + channels + channel, weighted)
 
 
+@triton.jit
+def _sum_channels(values: tl.tensor, total: tl.tensor, channels: tl.tensor) -> None:
+    BLOCK: tl.constexpr = 1024
+    sums, start = tl.zeros((BLOCK,), tl.float32), 0
+    while start < channels:
+        channel = start + tl.arange(0, BLOCK)
+        sums += tl.load(values + channel, channel < channels, 0.0)
+        start += BLOCK
+    tl.store(total, tl.sum(sums))
+
+
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "eighths"])
 def _input_gradient(
     x: tl.tensor, dy: tl.tensor, dx: tl.tensor, sums: tl.tensor, moments: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, gain: tl.tensor, pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    bias: tl.tensor, gain: tl.tensor, d_scalars: tl.tensor, pixels: tl.tensor, eighths: tl.tensor,
+    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     channel, channels = _channels(BLOCK)
+    # Here, as a launch of its own would take longer than the sums.
+    if KIND == "scaled_relu" and tl.program_id(0) + tl.program_id(1) == 0:
+        _sum_channels(sums + 2 * channels, d_scalars, channels)
+        _sum_channels(sums + 3 * channels, d_scalars + 1, channels)
     mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
     plain, weighted = tl.load(sums + channel) / pixels, tl.load(sums + channels + channel) / pixels
     tile = tl.program_id(1)
@@ -239,8 +268,9 @@ class _NormAndActivate(torch.autograd.Function):
         partial, sums = weight.new_empty(3, channels, grid[1]), weight.new_empty(4, channels)
         _sum_gradients[grid](x, dy, partial, moments, weight, bias, *shape, **tile)
         _finish_gradients[(channels,)](partial, sums, weight, bias, gain, grid[1], gain is not None, PARTS)
-        _input_gradient[grid](x, dy, dx, sums, moments, weight, bias, gain, *shape, **tile)
-        d_shift, d_gain = (None, None) if gain is None else sums[2:].sum(1, keepdim=True)
+        d_scalars = weight.new_empty(2, 1)
+        _input_gradient[grid](x, dy, dx, sums, moments, weight, bias, gain, d_scalars, *shape, **tile)
+        d_shift, d_gain = (None, None) if gain is None else d_scalars
         return dx, sums[1], sums[0], d_gain, d_shift, None, None
 
 

@@ -8,14 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from models.detector.kernels.early import starts_early, wait_for_turn
+
 ROWS, BLOCK, PARTS = 64, 64, 128
 
 
+@starts_early
 @triton.jit(do_not_specialize=["count"])
 def _sum_rows(
     x: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     tile = tl.program_id(1)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from models.detector.kernels.bias import sum_rows
+from models.detector.kernels.early import starts_early, wait_for_turn
 
 ROWS = 2
 PARTS = 1536
@@ -49,11 +50,13 @@ def _standardise(
     return centred * inverse_deviation, inverse_deviation
 
 
+@starts_early
 @triton.jit(do_not_specialize=["count"])
 def _norm(
     x: tl.tensor, y: tl.tensor, gates: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     count: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     row, column, inside = _tile(tl.program_id(0), count, WIDTH, BLOCK, ROWS)
     first, second, keep, take = _terms(x, y, gates, row, column, inside, WIDTH)
     normal, _ = _standardise(first * keep + second * take, inside, eps, WIDTH)
@@ -61,12 +64,14 @@ def _norm(
     tl.store(out + row * WIDTH + column, result, inside)
 
 
+@starts_early
 @triton.jit(do_not_specialize=["count"])
 def _norm_backward(
     x: tl.tensor, y: tl.tensor, gates: tl.tensor, weight: tl.tensor, d_out: tl.tensor, dx: tl.tensor,
     dy: tl.tensor, d_gates: tl.tensor, partial: tl.tensor, count: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     d_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     d_bias = tl.zeros((ROWS, BLOCK), tl.float32)
     tile = tl.program_id(0)

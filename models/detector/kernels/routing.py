@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from models.detector.kernels.batch_norm import pixel_rows
+from models.detector.kernels.early import starts_early, wait_for_turn
 
 TILE = 2048
 
@@ -21,11 +22,13 @@ def _tile(pixels: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[t
 
 
 # Strides and starts are in eighths, which tells the compiler that it may move 16 bytes at once.
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "whole_eighths", "part_eighths", "start_eighths"])
 def _add_part(
     whole: tl.tensor, part: tl.tensor, out: tl.tensor, whole_eighths: tl.tensor, part_eighths: tl.tensor,
     start_eighths: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     pixel, channel, channels, inside = _tile(pixels, ROWS, BLOCK)
     pixel, start = pixel.to(tl.int64), start_eighths * 8
     first = tl.load(whole + pixel * whole_eighths * 8 + channel, inside)
@@ -33,11 +36,13 @@ def _add_part(
     tl.store(out + pixel * channels + channel, first + second, inside)
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "width"])
 def _double_and_join(
     small: tl.tensor, resident: tl.tensor, joined: tl.tensor, width: tl.tensor, pixels: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     pixel, channel, channels, inside = _tile(pixels, ROWS, BLOCK)
     source = (pixel // (2 * width) * (width // 2) + pixel % width // 2).to(tl.int64)
     pixel = pixel.to(tl.int64)
@@ -46,11 +51,13 @@ def _double_and_join(
     tl.store(here + channels, tl.load(resident + pixel * channels + channel, inside), inside)
 
 
+@starts_early
 @triton.jit(do_not_specialize=["pixels", "width"])
 def _halve(
     d_joined: tl.tensor, d_small: tl.tensor, width: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    wait_for_turn()
     pixel, channel, channels, inside = _tile(pixels, ROWS, BLOCK)
     top_left = (pixel // width * 4 * width + pixel % width * 2).to(tl.int64)
     total = tl.zeros((ROWS, BLOCK), tl.float32)
