@@ -87,3 +87,25 @@ def test_the_captured_step_skips_overflows_and_follows_schedules_as_the_eager_on
         found.append([losses[0] - value for value in losses])
     assert trainer._recording
     assert found[1] == pytest.approx(found[0], rel=0.03)
+
+
+def test_resuming_from_gather_to_tuned_and_back(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda stage, **_: stage)
+    simulate_graphs(monkeypatch)
+    config = replace(model.PRESETS["small"], vocab_size=64)
+    plain, tuned = (model.Gather, LeireTrainer), (model.ChunkedGather, TunedTrainer)
+
+    def losses(legs):
+        torch.manual_seed(0)
+        batches = iter(torch.randint(64, (9, 1, 2, 25)))
+        found, state = [], None
+        for (kind, trainer_kind), steps in legs:
+            trainer = trainer_kind(kind(config), torch.float32)
+            trainer._graphs = True
+            if state:
+                trainer.load_state_dict(state)
+            found += [trainer.step(next(batches)).item() for _ in range(steps)]
+            state = trainer.state_dict()
+        return found
+
+    assert losses([(plain, 3), (tuned, 3), (plain, 3)]) == pytest.approx(losses([(plain, 9)]), rel=1e-5)
