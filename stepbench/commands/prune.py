@@ -44,9 +44,10 @@ def _prune(paths: list[Path], wanted: list[Architecture], out: Path) -> Exit:
         twins = [other for other in paths[:index] if other.name == path.name]
         if twins:
             raise BadInput(f"{twins[0]} and {path} would both be written to {target}")
-    for pruning in prunings:
-        written = library.write(pruning, out / pruning.library.path.name)
-        print(library.report(pruning, written), flush=True)
+    # Every one is written before the first report, as printing fails once a reader such as `head` has left.
+    written = [library.write(pruning, out / pruning.library.path.name) for pruning in prunings]
+    for pruning, pruned in zip(prunings, written, strict=True):
+        print(library.report(pruning, pruned), flush=True)
     return Exit.FINE
 
 

@@ -36,6 +36,15 @@ def test_the_list_comes_from_the_environment_and_a_stand_in_is_named(prune, buil
     assert "sm_89 is absent: kept sm_86" in prune(built / "libwide.a", "--out", "out")[1]
 
 
+def test_a_closed_pipe_leaves_no_half_set(prune, built, monkeypatch):
+    def closed(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("stepbench.commands.prune.print", closed, raising=False)
+    prune(built / "libwide.a", built / "libboth.a", "--architectures=sm_89", "--out=out")
+    assert {path.name for path in Path("out").iterdir()} == {"libwide.a", "libboth.a"}
+
+
 def test_curand_loses_more_than_half(prune, toolkit_library, device_code):
     curand = toolkit_library("libcurand_static.a")
     assert prune(curand, "--architectures=sm_90", "--out=out")[0] == 0
