@@ -1,10 +1,13 @@
 """The end of what a worker has printed."""
 
 import fcntl
+import itertools
 import mmap
 import os
 import tempfile
 import threading
+
+from rich.text import Text
 
 KEPT_BYTES = 1 << 22
 _TRIM_SECONDS = 0.1
@@ -51,8 +54,12 @@ class Log:
         return last.lstrip(b"\0").decode(errors="replace")
 
     def last_lines(self, count: int, width: int = 200) -> list[str]:
-        lines = [line.rstrip()[:width] for line in self.tail(1 << 16).splitlines() if line.strip()]
-        return lines[-count:]
+        """Without the colours and cursor movements of progress bars."""
+        backwards = (
+            Text.from_ansi(line).plain.rstrip() for line in reversed(self.tail(1 << 16).splitlines())
+        )
+        lines = [line[:width] for line in itertools.islice(filter(None, backwards), count)]
+        return lines[::-1]
 
     def close(self) -> None:
         self._closing.set()

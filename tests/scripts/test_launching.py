@@ -1,5 +1,6 @@
 """The ways in which people start their scripts, and what is said when one does not train."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -143,6 +144,12 @@ def test_only_the_tail_of_the_output_is_kept(workspace):
     assert kept.last_lines(2) == ["the end", "the very end"]
     assert os.fstat(kept.fileno()).st_blocks * 512 <= 5 * log.KEPT_BYTES
     kept.close()
+
+
+def test_a_progress_bars_last_lines_are_plain_text():
+    with contextlib.closing(log.Log()) as output:
+        os.write(output.fileno(), b"start\r\n\x1b[1m1/2\x1b[0m\b\b\b\r\x1b[K2/2\r\x1b[?25h")
+        assert output.last_lines(5) == ["start", "1/2", "2/2"]
 
 
 def test_no_line_is_lost_while_the_output_is_trimmed(monkeypatch):
