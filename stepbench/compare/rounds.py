@@ -14,7 +14,7 @@ from stepbench.compare.weights import Movement
 from stepbench.core.diagnosis import Diagnosis
 from stepbench.core.side import Side
 from stepbench.measure import diagnosing, energy, leaks, sync_rates
-from stepbench.measure.live import Failed, LiveSide, ask_all, would_share_cores
+from stepbench.measure.live import Failed, LiveSide, ask_all, summarize, would_share_cores
 from stepbench.measure.timing import Schedule
 from stepbench.process.launcher import Launcher
 from stepbench.process.worker import MALLOC
@@ -226,8 +226,8 @@ class Round(ExitStack):
 
     def finish(self) -> None:
         """Make the checks that cost time, in steps that are not timed, and end the workers."""
-        for side, summary in zip(self.sides, ask_all(self.sides, "summarize"), strict=True):
-            side.result.update(summary)
+        summarize(self.sides)
+        for side in self.sides:
             side.observed.peak_bytes = side.result.memory["peak"]
         self._check_leaks()
         for side in self._checked_for("energy"):

@@ -100,3 +100,10 @@ def ask_each(method: str, arguments: Mapping[LiveSide, Mapping[str, object]]) ->
 
 def ask_all(sides: Sequence[LiveSide], method: str, **arguments: object) -> list[Any]:
     return ask_each(method, dict.fromkeys(sides, arguments))
+
+
+def summarize(sides: Sequence[LiveSide]) -> None:
+    """Note what is known once the timed steps are done."""
+    for method in ("check_items", "summarize"):
+        for live, fields in zip(sides, ask_all(sides, method), strict=True):
+            live.result.update(fields)

@@ -16,7 +16,7 @@ from stepbench.core.side import Side
 from stepbench.measure import diagnosing
 from stepbench.measure.bound import Bound, Split
 from stepbench.measure.catalog import Entry
-from stepbench.measure.live import Failed, LiveSide
+from stepbench.measure.live import Failed, LiveSide, summarize
 from stepbench.measure.roofline import Work, heaviest_work
 from stepbench.measure.single import Listener, blank, note_failure, pass_on_log
 from stepbench.measure.timing import Schedule, time_sides
@@ -144,7 +144,8 @@ def profile(
         time_sides([live], dataclasses.replace(schedule, steps=schedule.steps or _STEPS))
         live.worker.group.resume()
         _time_stages(live, schedule, found)
-        found.update(live.call("summarize"))
+        summarize([live])
+        live.worker.group.resume()
         found.diagnosis = diagnosing.of_steps(live, synchronise=False)
         _trace(live, trace, found)
         found.diagnosis.loader = diagnosing.of_loader(live)

@@ -8,7 +8,7 @@ from stepbench.core.record import Result
 from stepbench.core.side import Side
 from stepbench.measure import conditions, energy, leaks, sync_rates
 from stepbench.measure.catalog import Entry
-from stepbench.measure.live import Failed, LiveSide, ask_all
+from stepbench.measure.live import Failed, LiveSide, ask_all, summarize
 from stepbench.measure.timing import Schedule, seconds_for, time_sides
 from stepbench.process.launcher import start_worker
 from stepbench.process.log import KEPT_BYTES
@@ -85,8 +85,7 @@ def time_and_count(sides: Sequence[LiveSide], schedule: Schedule, on_phase: List
     time_sides(sides, schedule)
     on_phase("counting")
     after = ask_all(sides, "memory_in_use")
-    for live, summary in zip(sides, ask_all(sides, "summarize"), strict=True):
-        live.result.update(summary)
+    summarize(sides)
     for live, first, last in zip(sides, before, after, strict=True):
         # A handful of steps cannot tell a leak from a queue that fills.
         if not schedule.frugal and len(live.result.seconds) >= _STEPS_TO_SEE_A_LEAK:

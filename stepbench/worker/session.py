@@ -166,6 +166,11 @@ class Session:
     def memory_in_use(self) -> dict[str, int]:
         return memory.in_use(self.device) | {"steps": self.steps_done, "process": os.getpid()}
 
+    def check_items(self) -> Steps[dict[str, Any]]:
+        """The fields of the result to correct, if a step no longer has the items that it began with."""
+        yield from ()
+        return {}
+
     def summarize(self) -> dict[str, Any]:
         """What is known once the timed steps are done."""
         return {

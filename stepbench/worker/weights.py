@@ -91,6 +91,10 @@ class Weights:
         if self._steps >= due:
             self.taken = self.movements()
 
+    def count_writes(self) -> int:
+        """It grows whenever a parameter is changed in place."""
+        return sum(parameter._version for parameter in self._parameters)
+
     def _have_moved(self) -> bool:
         pairs = zip(self._parameters, self._starts, strict=True)
         return any(not torch.equal(_sample(parameter), start) for parameter, start in pairs)

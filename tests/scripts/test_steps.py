@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from stepbench.worker.script import batches, settling
+from stepbench.worker.script import settling
 
 PAUSE = 0.02
 
@@ -101,6 +101,58 @@ def test_a_step_is_everything_from_one_update_to_the_next(workspace, training, m
     assert "compil" not in output
 
 
+def test_updates_inside_backward_are_the_same_training(workspace, training, measured):
+    before = """
+        each = {weight: torch.optim.SGD([weight], lr=0.01) for weight in model.parameters()}
+        def update_one(weight): each[weight].step(); each[weight].zero_grad()
+        for weight in each: weight.register_post_accumulate_grad_hook(update_one)
+    """
+    workspace.write({"train.py": training(f"backward().item(); time.sleep({PAUSE})", before)})
+    code, output, result = measured()
+    assert code == 0, output
+    assert is_one_pause_a_step(result)
+    assert (result["items"], list(result["sync_sites"].values())) == (8, [1])
+    plain = {}
+    torch.manual_seed(0)
+    exec(training("losses.append(backward().item()); update()", "losses = []", steps=5), plain)
+    assert result["outputs"] == pytest.approx(plain["losses"])
+
+
+def test_fastais_optimiser_steps_once_though_its_scaler_gets_a_callback(workspace, training, measured):
+    like_fastai = """
+        class Optimizer:
+            def __init__(self, weights): self.param_groups = [{"params": list(weights)}]
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.data -= 0.01 * weight.grad
+                    weight.grad = None
+    """
+    before = """
+        import types, fastai.optimizer
+        optimiser = fastai.optimizer.Optimizer(model.parameters())
+        callback = types.SimpleNamespace(param_groups=optimiser.param_groups, step=lambda: None)
+        scaler = torch.amp.GradScaler("cpu")
+    """
+    step = f"""
+        scaler.scale(model(torch.randn(8, 4)).mean()).backward()
+        scaler.step(callback); optimiser.step(); scaler.update(); time.sleep({PAUSE})
+    """
+    files = {"fastai/__init__.py": "", "fastai/optimizer.py": like_fastai}
+    workspace.write(files | {"train.py": training(step, before)})
+    code, output, result = measured()
+    assert code == 0, output
+    assert is_one_pause_a_step(result)
+    assert result["items"] == 8
+
+
+def test_accumulation_that_ramps_up_leaves_no_throughput(workspace, training, measured):
+    workspace.write({"train.py": training("for _ in range(1 if step < 6 else 4): backward()\nupdate()")})
+    code, output, result = measured()
+    assert code == 0, output
+    assert result["items"] is None
+    assert "have changed 4-fold" in output and "sample/s" not in output
+
+
 def test_the_line_for_a_manual_loop_does_nothing_elsewhere():
     import stepbench
 
@@ -151,24 +203,6 @@ def test_torchs_record_of_collectives_is_no_leak(workspace, training, measured):
     code, output, result = measured(flags=["--steps", 20])
     assert code == 0, output
     assert result["growth"].get("host", 0) < 1024 and "memory grows" not in output
-
-
-@pytest.mark.parametrize(
-    ("arguments", "size"),
-    [
-        ((torch.zeros(3, 7, dtype=torch.long),), (3, 21)),
-        (({"labels": torch.zeros(2), "input_ids": torch.zeros(2, 5, dtype=torch.long)},), (2, 10)),
-        (([torch.zeros(3, 8, 8), torch.zeros(3, 9, 8)],), (2, 0)),
-        ((torch.tensor(1.0), torch.zeros(4, 3, 8, 8)), (4, 0)),
-    ],
-)
-def test_the_batch_is_found_among_a_models_arguments(arguments, size):
-    assert next(batches._inputs(arguments)) == size
-
-
-def test_padded_batches_are_counted_in_samples():
-    assert batches.items_a_step([(4, 40), (4, 52)]) == batches.Items(4, "sample", varies=False)
-    assert batches.items_a_step([(4, 40), (4, 40)]) == batches.Items(40, "tok", varies=False)
 
 
 def test_warm_up_lasts_for_as_long_as_the_steps_get_quicker():

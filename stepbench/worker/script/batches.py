@@ -2,42 +2,59 @@
 
 import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stepbench.worker.script.boundaries import is_inside_backward
+from stepbench.worker.script.inputs import Size, find_batch
 
 _MODULE_CALL = nn.Module._call_impl.__code__
-_USUAL_NAMES = ("input_ids", "pixel_values", "input_values", "input_features", "images", "image")
-_TOKEN_TYPES = (torch.int64, torch.int32)
-
-Size = tuple[int, int]
-"""Samples, and tokens. A batch that is no matrix of ids has no tokens."""
 
 
-def _inputs(value: object) -> Iterator[Size]:
-    """Of each tensor in a model's arguments, the likeliest batch first."""
-    if isinstance(value, Tensor) and value.dim() and not value.is_nested:
-        are_tokens = value.dim() == 2 and value.dtype in _TOKEN_TYPES
-        yield len(value), value.numel() if are_tokens else 0
-    elif isinstance(value, Mapping):
-        for name in sorted(value, key=lambda name: name not in _USUAL_NAMES):
-            yield from _inputs(value[name])
-    elif isinstance(value, list | tuple):
-        if _are_images(value):
-            yield len(value), 0
-        for part in value:
-            yield from _inputs(part)
+class _Tally:
+    """One step's batches. One that the model goes over again is more work, and not more items."""
 
+    def __init__(self) -> None:
+        self.sizes: list[Size] = []
+        self._passes = 0
+        self._has_counted_in_this_pass = False
+        self._seen = WeakIdKeyDictionary()
 
-def _are_images(value: Sequence[object]) -> bool:
-    """Detectors take a list of them, as their sizes differ."""
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(part, Tensor) and part.dim() == 3 and len(part) in (1, 3) for part in value)
+    def end_pass(self) -> None:
+        self._passes += 1
+        self._has_counted_in_this_pass = False
+
+    def add(self, size: Size, tensor: Tensor | None, weight_writes: int) -> None:
+        if tensor is not None and self._was_seen(tensor, weight_writes):
+            return
+        is_an_output = tensor is not None and tensor.grad_fn is not None
+        # A recursive block gets its own output, and checkpointing calls the model again in backward.
+        if self._has_counted_in_this_pass and (is_an_output or is_inside_backward()):
+            return
+        self._has_counted_in_this_pass = True
+        self.sizes.append(size)
+
+    def _was_seen(self, tensor: Tensor, weight_writes: int) -> bool:
+        """In this pass, or with other weights, as under SAM and L-BFGS.
+
+        With the same weights in a later pass it is a synthetic batch that stands for several, and counts.
+        """
+        if tensor.layout != torch.strided or tensor.is_inference():
+            return False
+        views = self._seen.setdefault(tensor if tensor._base is None else tensor._base, {})
+        view = tensor.storage_offset(), tensor.shape, tensor._version
+        if view not in views:
+            views[view] = self._passes, weight_writes
+            return False
+        passes, first_writes = views[view]
+        views[view] = self._passes, first_writes
+        return passes == self._passes or first_writes != weight_writes
 
 
 class Batches:
@@ -46,25 +63,30 @@ class Batches:
     Module hooks would change what torch.compile makes of it, so this looks on as a profiler does.
     """
 
-    def __init__(self) -> None:
-        self._sizes: list[Size] = []
+    def __init__(self, weight_writes: Callable[[], int]) -> None:
+        self._weight_writes = weight_writes
+        self._tally = _Tally()
         self._model: object = None
         self._inside: FrameType | None = None
-        self._is_open = False
+        self.is_open = False
         # It is called in the middle of compiled functions too, and must not be compiled itself.
         skip = eval_frame._FrameAction.SKIP
         eval_frame.set_code_exec_strategy(self._on_event.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
     def begin(self) -> None:
         """At an update by any optimiser. So a GAN's batch counts once, though both of its halves use it."""
-        self._sizes = []
+        self._tally = _Tally()
         self._model = None
-        self._is_open = True
-        self.look()
+        self.is_open = True
+        self._look()
 
-    def look(self) -> None:
-        """At the end of each backward pass too, as another micro-batch may follow."""
-        if self._is_open and sys.getprofile() is None:
+    def after_backward(self) -> None:
+        """Another micro-batch may follow."""
+        self._tally.end_pass()
+        self._look()
+
+    def _look(self) -> None:
+        if self.is_open and sys.getprofile() is None:
             sys.setprofile(self._on_event)
 
     def look_away(self) -> None:
@@ -73,12 +95,12 @@ class Batches:
             sys.setprofile(None)
 
     def end(self) -> Size | None:
-        self._is_open = False
+        self.is_open = False
         self._model = None
         self.look_away()
-        if not self._sizes:
+        if not self._tally.sizes:
             return None
-        samples, tokens = zip(*self._sizes, strict=True)
+        samples, tokens = zip(*self._tally.sizes, strict=True)
         return sum(samples), sum(tokens)
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
@@ -97,13 +119,13 @@ class Batches:
             self._note(frame.f_locals["fn"], frame)
 
     def _note(self, model: object, frame: FrameType) -> None:
-        size = next(_inputs((frame.f_locals["args"], frame.f_locals["kwargs"])), None)
-        if size is None or not torch.is_grad_enabled():
+        batch = find_batch((frame.f_locals["args"], frame.f_locals["kwargs"]))
+        if batch is None or not torch.is_grad_enabled():
             return
         if self._model is None:
             self._model = model
         if model is self._model:
-            self._sizes.append(size)
+            self._tally.add(batch.size, batch.tensor, self._weight_writes())
         else:
             self.look_away()  # what it gets from here on may be another model's output
 

@@ -20,6 +20,10 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _is_nested() -> bool:
     """A subclass that calls `super().step()`, or a wrapper such as Lookahead, updates once and not twice."""
     steps = 0
@@ -32,6 +36,8 @@ def _is_nested() -> bool:
 
 
 def first_parameter(optimiser: Any) -> Any:
+    for variable in getattr(optimiser, "_trainable_variables", ()):  # as Keras has them
+        return variable.value
     groups = getattr(optimiser, "param_groups", ())
     return next((parameter for group in groups for parameter in group["params"]), None)
 
@@ -53,6 +59,10 @@ class Boundaries:
         self._leader: Callable[[], Any] = lambda: None
         self._updates_by_others: dict[int, int] = {}
         self._inside_scaler = False
+        self._put_off: Any = None
+        """The parameter of an update inside the running backward pass, the leader's if it has made one."""
+        self._follows_backward = False
+        self._backward_depth = 0
         self.changed_leader = False
 
     def install(self) -> None:
@@ -64,7 +74,8 @@ class Boundaries:
         # A scaler that finds an overflow does not call the optimiser, and that is a step all the same.
         @functools.wraps(scaled_step)
         def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if not scaler.is_enabled():
+            # fastai hands it a callback, and makes the update afterwards.
+            if not (scaler.is_enabled() and isinstance(optimizer, Optimizer)):
                 return scaled_step(scaler, optimizer, *args, **kwargs)
             before(optimizer)
             self._inside_scaler = True
@@ -76,6 +87,20 @@ class Boundaries:
             return returned
 
         torch.amp.GradScaler.step = step  # type: ignore[method-assign, assignment]
+
+    def follow_optimiser(self, owner: type, name: str) -> None:
+        """For a framework whose optimisers are not torch's. `name` is the method that updates."""
+        update = getattr(owner, name)
+        before, after = untraced(self._before), untraced(self._after)
+
+        @functools.wraps(update)
+        def wrapper(optimiser: Any, *args: Any, **kwargs: Any) -> Any:
+            before(optimiser)
+            returned = update(optimiser, *args, **kwargs)
+            after(optimiser)
+            return returned
+
+        setattr(owner, name, wrapper)
 
     def _pre_hook(self, optimiser: Optimizer, *_: object) -> None:
         if not self._inside_scaler and not _is_nested():
@@ -89,14 +114,50 @@ class Boundaries:
         leader = self._leader()
         return leader is None or leader is parameter
 
+    def _leader_is_put_off(self) -> bool:
+        return self._put_off is not None and self._leads(self._put_off)
+
     def _before(self, optimiser: Optimizer) -> None:
-        if self._leads(first_parameter(optimiser)) and not is_capturing():
+        if self._leads(first_parameter(optimiser)) and not (is_capturing() or self._leader_is_put_off()):
             self._before_update()
 
     def _after(self, optimiser: Optimizer) -> None:
         parameter = first_parameter(optimiser)
         if parameter is None or is_capturing():
             return
+        if not is_inside_backward():
+            self._updated(parameter)
+            return
+        # The pass is half done, on a GPU in another thread, and torch will undo what is set up inside it.
+        if not self._leader_is_put_off():
+            self._put_off = parameter
+        if not self._follows_backward:
+            self._follows_backward = True
+            self._follow_backward(torch.Tensor)
+            self._follow_backward(torch.autograd)
+
+    def _follow_backward(self, owner: Any) -> None:
+        backward = owner.backward
+        after = untraced(self.after_backward)
+
+        @functools.wraps(backward)
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            self._backward_depth += 1
+            try:
+                backward(*args, **kwargs)
+            finally:
+                self._backward_depth -= 1
+            after()
+
+        owner.backward = wrapper
+
+    def after_backward(self) -> None:
+        """Updates inside a backward pass count as one, made when the script's own call of it returns."""
+        if self._put_off is not None and not self._backward_depth:
+            parameter, self._put_off = self._put_off, None
+            self._updated(parameter)
+
+    def _updated(self, parameter: Any) -> None:
         if not self._leads(parameter):
             updates = self._updates_by_others.get(id(parameter), 0) + 1
             self._updates_by_others[id(parameter)] = updates

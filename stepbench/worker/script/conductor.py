@@ -19,9 +19,9 @@ from stepbench.worker.compiling import untraced
 from stepbench.worker.imports import Checkout
 from stepbench.worker.process_settings import SettingsWatch
 from stepbench.worker.script import failures, ranks
-from stepbench.worker.script.batches import Size
 from stepbench.worker.script.boundaries import Boundaries, is_capturing
 from stepbench.worker.script.exchange import Exchange
+from stepbench.worker.script.inputs import Size
 from stepbench.worker.script.opening import Opening
 from stepbench.worker.script.session import ScriptSession
 from stepbench.worker.speed_ups.applying import Applied
@@ -44,8 +44,8 @@ class Conductor:
         self._started = started
         self._settings = SettingsWatch(variables)
         self._applied = Applied(side, checkout)
-        self._opening = Opening(self._count_backward)
-        self._boundaries = Boundaries(self._before_update, self._after_update, self._after_other_update)
+        self._opening = Opening(self._after_backward)
+        self.boundaries = Boundaries(self._before_update, self._after_update, self._after_other_update)
         self._steps = 0
         self._passes = 0
         self._is_declared = False
@@ -59,7 +59,7 @@ class Conductor:
 
     def install(self) -> None:
         self._opening.install()
-        self._boundaries.install()
+        self.boundaries.install()
         self._applied.install()
         steps.listeners.append(untraced(self._on_declared_step))
         os.register_at_fork(after_in_child=self._after_fork)
@@ -83,8 +83,9 @@ class Conductor:
         sys.stderr.flush()
         os._exit(1)
 
-    def _count_backward(self) -> None:
+    def _after_backward(self) -> None:
         self._passes += 1
+        self.boundaries.after_backward()  # which follows later passes itself, once it needs to
         if self._passes > _MOST_PASSES_A_STEP and not self._is_bystander:
             cause = f"no torch.optim optimiser made an update in {_MOST_PASSES_A_STEP:,} backward passes"
             self._give_up(StepError(f"it never steps: {cause}. {steps.ADVICE}"))
@@ -98,7 +99,7 @@ class Conductor:
             self._end_step(parameter.device, loss=None)
 
     def _after_other_update(self) -> None:
-        if self._opening.is_open and self._steps and not self._is_declared:
+        if self._opening.batches.is_open and not self._is_declared:
             self._opening.batches.begin()
 
     def _on_declared_step(self, loss: object, items: Any) -> None:
@@ -109,10 +110,10 @@ class Conductor:
         self._opening.before_update()
         if was_ended_by_an_update:
             return
-        if items is not None and self._opening.is_open:
+        if items is not None and (self._opening.is_open or self._opening.batches.is_open):
             if not (isinstance(items, numbers.Real) and 0 < float(items) < math.inf):
                 self._give_up(BadInput(f"stepbench.step's items must be a positive number, not {items!r}"))
-            self._opening.declared_items.append(float(items))
+            self._opening.declare(float(items))
         uses_card = torch.cuda.is_initialized()
         self._end_step(torch.device("cuda" if uses_card else "cpu"), loss)
 
@@ -153,7 +154,7 @@ class Conductor:
             self._applied,
             device=device,
             opening=self._opening,
-            boundaries=self._boundaries,
+            boundaries=self.boundaries,
             ranks=count,
             setup_seconds=set_up_at - self._started if set_up_at else None,
             first_step_seconds=time.monotonic() - self._started,

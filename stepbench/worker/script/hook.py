@@ -1,6 +1,7 @@
 """Prepares a Python process for the case that it trains. It leaves importing torch to the script."""
 
 import faulthandler
+import functools
 import importlib.util
 import os
 import random
@@ -17,6 +18,12 @@ from stepbench.worker.script import failures, ports
 from stepbench.worker.script.exchange import STACK_SIGNAL, UNSHIELDED, Exchange
 from stepbench.worker.script.writes import WriteGuard
 from stepbench.worker.variables import VariableWatch
+
+# The module, class and method that update the weights in a framework with optimisers of its own.
+_OTHER_OPTIMISERS = (
+    ("fastai.optimizer", "Optimizer", "step"),
+    ("keras.src.backend.torch.optimizers.torch_optimizer", "TorchOptimizer", "apply"),
+)
 
 
 class AfterImport:
@@ -72,15 +79,25 @@ def install(folder: Path) -> None:
             module, "save_file", "filename"
         )
 
+    conductor: Any = None
+
     def on_torch(torch: ModuleType) -> None:
         from stepbench.worker.script.conductor import Conductor
 
+        nonlocal conductor
         torch.manual_seed(seed)
         ports.keep_private(exchange, torch)
         if guard:
             guard.cover(torch, "save", "f")
-        Conductor(side, exchange, checkout, variables, request.started).install()
+        conductor = Conductor(side, exchange, checkout, variables, request.started)
+        conductor.install()
 
+    def on_optimiser(owner: str, method: str, module: ModuleType) -> None:
+        if conductor and hasattr(module, owner):
+            conductor.boundaries.follow_optimiser(getattr(module, owner), method)
+
+    for name, owner, method in _OTHER_OPTIMISERS:
+        after_import.actions[name] = functools.partial(on_optimiser, owner, method)
     after_import.actions["torch"] = on_torch
     after_import.actions["numpy.random"] = lambda module: module.seed(seed % 2**32)
     sys.meta_path.insert(0, after_import)

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from stepbench.worker import outputs
 from stepbench.worker.compiling import has_compiled, untraced
-from stepbench.worker.script.batches import Batches, Items, Size, items_a_step
-from stepbench.worker.script.boundaries import is_capturing
+from stepbench.worker.script.batches import Batches, Items, items_a_step
+from stepbench.worker.script.boundaries import is_capturing, is_inside_backward
+from stepbench.worker.script.inputs import Size
 from stepbench.worker.session import OUTPUT_STEPS
+from stepbench.worker.stepping import OneStep, Steps
 from stepbench.worker.weights import Weights, local
 
 
@@ -27,11 +29,14 @@ class Opening:
         self.sizes: list[Size] = []
         self.declared_items: list[float] = []
         self.weights: Weights | None = None
-        self.batches = Batches()
+        self.batches = Batches(lambda: self.weights.count_writes() if self.weights else 0)
         self.set_up_at: float | None = None
         """When the first optimiser was built, unless something had been compiled by then."""
         self.is_open = True
         self._is_over = False
+        self._own_size: Size | None = None
+        self._own_declared: float | None = None
+        """This rank's part of the latest step that was watched, as `_own_size` is."""
         self._on_backward = on_backward
         self._roots: list[Tensor] = []
         self._unscaled: dict[int, Tensor] = {}
@@ -44,7 +49,7 @@ class Opening:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             returned = original(*args, **kwargs)
-            if self.is_open:
+            if self.is_open or self.batches.is_open:
                 after(returned, *args, **kwargs)
             return returned
 
@@ -69,15 +74,19 @@ class Opening:
             self._unscaled = {id(scaled): outputs.detach()}
 
     def _after_backward(self, returned: None, tensors: Any, *_: object, **__: object) -> None:
-        is_inside_another = torch._C._current_graph_task_id() != -1  # as under checkpointing
-        if is_inside_another or is_capturing():
+        if is_inside_backward() or is_capturing():  # checkpointing runs one pass inside another
             return
         for root in tensors if isinstance(tensors, list | tuple) else [tensors]:
             if isinstance(root, Tensor) and root.numel() == 1:
                 loss = self._unscaled.pop(id(root), root)
                 self._roots.append(local(loss).detach().reshape(()).clone())
+        self.batches.after_backward()
         self._on_backward()
-        self.batches.look()
+
+    def declare(self, items: float) -> None:
+        self._own_declared = items
+        if self.is_open:
+            self.declared_items.append(items)
 
     def before_update(self) -> None:
         """Whatever the order of several optimisers, each has made equally many updates by now."""
@@ -91,6 +100,7 @@ class Opening:
     def end_step(self, loss: object) -> Size | None:
         """The size of the step's batches. The first step, in which everything compiles, is not looked at."""
         size = self.batches.end()
+        self._own_size = size or self._own_size
         if loss is not None:
             self.losses.append(outputs.small_copy(loss))
         elif self._roots:
@@ -113,6 +123,22 @@ class Opening:
         if self.weights and self.weights.taken is None:
             self.weights = None
         self._is_over = True
+
+    def growth(self, step: OneStep, unit: str) -> Steps[float | None]:
+        """Watches one more step. Its items, as a multiple of those in the first steps."""
+        declared = self._own_declared
+        self._wrap(torch.autograd, "backward", self._after_backward)
+        self.batches.begin()
+        with self._hooks:
+            yield from step()
+        size = self.batches.end()
+        now_declared, self._own_declared = self._own_declared, declared
+        if declared and now_declared:
+            return now_declared / declared
+        part = unit == "tok"
+        if size and self._own_size and self._own_size[part]:
+            return size[part] / self._own_size[part]
+        return None
 
     def items(self) -> Items | None:
         if self.declared_items:

@@ -22,6 +22,8 @@ from stepbench.worker.speed_ups.applying import Applied
 from stepbench.worker.stepping import Steps, T
 
 _MOST_TRIES = 8  # torch.compile gives a function up after as many recompiles
+_RECOUNTS = 2  # one may meet the short batch that ends an epoch
+_SAME_ITEMS = 0.01
 
 
 class ScriptSession(Session):
@@ -118,6 +120,20 @@ class ScriptSession(Session):
             self._warn("its batches vary in size, so the throughput rests on those of the first steps")
         workload = {"unit": items.unit, "items": items.count, "ranks": self._ranks}
         return {"unit": items.unit, "items": items.count, "workload": workload}
+
+    def check_items(self) -> Steps[dict[str, Any]]:
+        """Some scripts ramp their batch or their accumulation up, as Ultralytics does."""
+        items = self._opening.items()
+        if items is None or items.varies or self.steps_left < _RECOUNTS:
+            return {}
+        for _ in range(_RECOUNTS):
+            growth = yield from self._opening.growth(self._counted_step, items.unit)
+            if not growth or math.isclose(growth, 1, rel_tol=_SAME_ITEMS):
+                return {}
+        self._warn(
+            f"a step's items have changed {growth:.3g}-fold since the first steps, so it has no throughput"
+        )
+        return {"items": None}
 
     def _warn(self, text: str) -> None:
         self._warnings[text] = None
