@@ -12,6 +12,10 @@ from stepbench.worker.script import batches, inputs
 IDS = torch.zeros(2, 5, dtype=torch.long)
 
 
+class Graphs(SimpleNamespace):
+    num_graphs = 8
+
+
 @pytest.mark.parametrize(
     ("arguments", "size"),
     [
@@ -21,7 +25,7 @@ IDS = torch.zeros(2, 5, dtype=torch.long)
         ((torch.tensor(1.0), torch.zeros(4, 3, 8, 8)), (4, 0)),
         (({"boxes": torch.zeros(17, 4), "frames": torch.zeros(4, 3, 8, 8)},), (4, 0)),
         (({"batch_idx": torch.zeros(17), "img": torch.zeros(4, 1, 8, 8)},), (4, 0)),
-        ((SimpleNamespace(x=torch.zeros(96, 5), num_graphs=8),), (8, 0)),
+        ((Graphs(x=torch.zeros(96, 5)),), (8, 0)),
         ((SimpleNamespace(tensors=torch.zeros(4, 3, 8, 8), mask=None),), (4, 0)),
         ((nn.Linear(3, 3), IDS), (2, 10)),
     ],

@@ -1,7 +1,7 @@
 """Finds the batch among a model's arguments."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,15 +40,14 @@ def _candidates(value: object) -> Iterator[Batch]:
             yield Batch((len(value), 0), value[0])
         for part in value:
             yield from _candidates(part)
-    elif not callable(value):
+    elif not isinstance(value, torch.nn.Module):
         yield from _in_an_object(value)
 
 
-def _in_an_object(value: object) -> Iterator[Batch]:
+def _in_an_object(value: Any) -> Iterator[Batch]:
     """PyG joins its graphs into one tensor, and says how many. Other batches hold tensors as fields."""
-    graphs = getattr(value, "num_graphs", None)
-    if isinstance(graphs, int):
-        yield Batch((graphs, 0), None)
+    if hasattr(type(value), "num_graphs"):
+        yield Batch((value.num_graphs, 0), None)
     fields = getattr(value, "__dict__", {})
     yield from _candidates({name: field for name, field in fields.items() if isinstance(field, Tensor)})
 
