@@ -14,6 +14,11 @@ _TRIM_SECONDS = 0.1
 _BLOCK_BYTES = 512
 
 
+def plain(line: str) -> str:
+    """Without the colours and cursor movements that were meant for a terminal."""
+    return Text.from_ansi(line).plain.rstrip()
+
+
 class Log:
     """A file and no pipe, so that printing wakes nobody during a timed step."""
 
@@ -54,10 +59,7 @@ class Log:
         return last.lstrip(b"\0").decode(errors="replace")
 
     def last_lines(self, count: int, width: int = 200) -> list[str]:
-        """Without the colours and cursor movements of progress bars."""
-        backwards = (
-            Text.from_ansi(line).plain.rstrip() for line in reversed(self.tail(1 << 16).splitlines())
-        )
+        backwards = map(plain, reversed(self.tail(1 << 16).splitlines()))
         lines = [line[:width] for line in itertools.islice(filter(None, backwards), count)]
         return lines[::-1]
 

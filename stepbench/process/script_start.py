@@ -17,7 +17,7 @@ from stepbench.errors import Failure
 from stepbench.process import script_environment
 from stepbench.process.group import cause_of_death, kind_of_death
 from stepbench.process.keeper import SIGNALLED
-from stepbench.process.log import Log
+from stepbench.process.log import Log, plain
 from stepbench.process.tree import ProcessTree
 from stepbench.process.worker import Worker, WorkerError, as_request, variables_of
 from stepbench.source import workplace
@@ -125,7 +125,7 @@ class ScriptStart(Worker):
         self.group.close()
         if self._exchange.failure.exists():
             kind, cause = json.loads(self._exchange.failure.read_bytes())
-            return self._error(kind, f"the script failed {self._progress()}: {cause}")
+            return self._error(kind, f"the script failed {self._progress()}: {plain(cause)}")
         if code:
             if SIGNALLED < code < SIGNALLED + signal.NSIG:
                 code = SIGNALLED - code

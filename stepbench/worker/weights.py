@@ -68,7 +68,7 @@ class Weights:
         optimisers = [each for each in found if isinstance(each, torch.optim.Optimizer)]
         groups = [group for optimiser in optimisers for group in getattr(optimiser, "param_groups", ())]
         trained = [parameter for group in groups for parameter in group["params"]]
-        self._has_optimiser = bool(trained)
+        self.has_optimiser = bool(trained)
         if not trained:
             tensors = [each for each in found if type(each) in (nn.Parameter, Tensor)]
             trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
@@ -82,12 +82,12 @@ class Weights:
     def after_step(self) -> None:
         """Takes the `movements` after three updates, wherever in the warm-up that falls."""
         self._steps += 1
-        if self._first_update is None and self._have_moved():
+        if self._first_update is None and self.have_moved():
             self._first_update = self._steps
         if self._first_update:
             due = min(_UPDATES * self._first_update, self._first_update + _MOST_STEPS_AFTER_AN_UPDATE)
         else:
-            due = _MOST_STEPS_TO_AN_UPDATE if self._has_optimiser else _UPDATES
+            due = _MOST_STEPS_TO_AN_UPDATE if self.has_optimiser else _UPDATES
         if self._steps >= due:
             self.taken = self.movements()
 
@@ -95,7 +95,7 @@ class Weights:
         """It grows whenever a parameter is changed in place."""
         return sum(parameter._version for parameter in self._parameters)
 
-    def _have_moved(self) -> bool:
+    def have_moved(self) -> bool:
         pairs = zip(self._parameters, self._starts, strict=True)
         return any(not torch.equal(_sample(parameter), start) for parameter, start in pairs)
 

@@ -96,11 +96,15 @@ def test_a_python_that_drops_the_hook_is_named(workspace, measured):
     assert "no Python was seen to start" in output
 
 
-def test_a_loop_that_never_updates_is_refused_without_waiting_for_the_time_out(workspace, training, measured):
-    workspace.write({"train.py": training("backward()")})
+@pytest.mark.parametrize(
+    ("before", "step", "passes"),
+    [("", "backward()", "2,048"), ("del optimiser", "backward(); model.weight.data *= 0.9", "64")],
+)
+def test_a_loop_that_never_steps_is_refused_early(workspace, training, measured, before, step, passes):
+    workspace.write({"train.py": training(step, before)})
     code, output, _ = measured()
     assert code == 2
-    assert "it never steps" in output
+    assert "it never steps" in output and f"in {passes} backward passes" in output
 
 
 @pytest.mark.parametrize(

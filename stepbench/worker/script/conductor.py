@@ -28,8 +28,10 @@ from stepbench.worker.speed_ups.applying import Applied
 from stepbench.worker.stepping import Steps
 from stepbench.worker.timer import synchronize
 from stepbench.worker.variables import VariableWatch
+from stepbench.worker.weights import Weights
 
 _MOST_PASSES_A_STEP = 2048
+_PASSES_TO_SEE_OWN_UPDATES = 32
 
 
 class Conductor:
@@ -48,6 +50,7 @@ class Conductor:
         self.boundaries = Boundaries(self._before_update, self._after_update, self._after_other_update)
         self._steps = 0
         self._passes = 0
+        self._early_weights: Weights | None = None
         self._is_declared = False
         """Whether the script calls `stepbench.step`, which then overrules its optimisers."""
         self._is_bystander = False
@@ -86,9 +89,22 @@ class Conductor:
     def _after_backward(self) -> None:
         self._passes += 1
         self.boundaries.after_backward()  # which follows later passes itself, once it needs to
-        if self._passes > _MOST_PASSES_A_STEP and not self._is_bystander:
-            cause = f"no torch.optim optimiser made an update in {_MOST_PASSES_A_STEP:,} backward passes"
+        if self._is_bystander:
+            return
+        if self._passes > _MOST_PASSES_A_STEP or self._updates_its_own_weights():
+            cause = f"no torch.optim optimiser made an update in {self._passes - 1:,} backward passes"
             self._give_up(StepError(f"it never steps: {cause}. {steps.ADVICE}"))
+
+    def _updates_its_own_weights(self) -> bool:
+        """Such a loop is told so early, as the most passes of a real model take many minutes."""
+        if self._steps:
+            return False
+        if self._passes == _PASSES_TO_SEE_OWN_UPDATES:
+            self._early_weights = Weights()
+        if self._early_weights is None or self._passes <= 2 * _PASSES_TO_SEE_OWN_UPDATES:
+            return False
+        weights, self._early_weights = self._early_weights, None
+        return not weights.has_optimiser and weights.have_moved()
 
     def _before_update(self) -> None:
         if not (self._is_declared or self._is_bystander):
