@@ -8,7 +8,7 @@ from stepbench.process.script_start import Ended, ScriptStart
 from stepbench.process.tree import ProcessTree
 
 FEWEST_STEPS = 4
-# Some calls take each step that they are asked for twice.
+# Some calls take each step that they are asked for twice, and one more in between.
 _STEPS_TAKEN = {"count_syncs": 2, "count_operators": 2}
 _WITHOUT_A_COUNT = ("stages:count_syncs", "stages:trace_step", "stages:time_stages")
 
@@ -84,7 +84,7 @@ class ScriptWorker:
         needed: float = 0
         if method in _STEPS_TAKEN:
             arguments = arguments | {"steps": int(min(arguments.get("steps", 1), self.longest_run))}
-            needed = _STEPS_TAKEN[method] * arguments["steps"]
+            needed = _STEPS_TAKEN[method] * arguments["steps"] + 1
         elif method.endswith(_WITHOUT_A_COUNT):
             needed = 3
         elif method.endswith("diagnosing:diagnose"):

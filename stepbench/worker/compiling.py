@@ -3,15 +3,19 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from types import CodeType
+from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from stepbench.errors import StepError
 from stepbench.worker.objects import live
 
+F = TypeVar("F", bound=Callable[..., Any])
 _GAVE_UP = ("recompile_limit", "WON'T CONVERT")
 
 
@@ -46,6 +50,23 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return torch._disable_dynamo(plain)
+
+
+def passed_over(wrapper: F) -> F:
+    """torch.compile leaves its frame alone and goes on with what it calls, as if it were not there."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(wrapper.__code__, strategy)
+    return wrapper
+
+
+def begins_compiled_call(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("_dynamo/eval_frame.py")
+
+
+def is_inside_compiled_call() -> bool:
+    """A script is held there if it compiles its whole step. No stance holds for the rest of that call."""
+    return any(begins_compiled_call(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def kept_eager(function: Callable[..., Any]) -> Callable[..., Any]:

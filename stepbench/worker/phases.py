@@ -16,7 +16,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepbench.core.diagnosis import BACKWARD, COMMUNICATION, COPIES, DATA, FORWARD, OPTIMISER, REST
 from stepbench.worker import compiling
-from stepbench.worker.compiling import kept_eager
+from stepbench.worker.compiling import kept_eager, passed_over
 from stepbench.worker.imports import Checkout
 
 # A loop with no DataLoader has a function of its own, as nanoGPT has `get_batch`.
@@ -103,6 +103,7 @@ def _wrapped(original: Any, enter: Callable[..., None], leave: Callable[[], None
     enter, leave = kept_eager(enter), kept_eager(leave)
 
     @functools.wraps(original, updated=())
+    @passed_over
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         enter(args[0] if args else None)
         try:
@@ -136,6 +137,7 @@ def _telling_its_end(backward: Callable[..., Any], phases: Phases) -> Callable[.
     def queue(gradient: object) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(phases.await_gradients)
 
+    @passed_over
     def wrapper(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         is_inside_another = torch._C._current_graph_task_id() != -1  # as under checkpointing
         if isinstance(tensors, torch.Tensor) and tensors.requires_grad and not is_inside_another:

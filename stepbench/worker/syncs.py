@@ -18,7 +18,7 @@ from unittest import mock
 
 import torch
 
-from stepbench.worker.compiling import kept_eager, not_compiling
+from stepbench.worker.compiling import is_inside_compiled_call, kept_eager, not_compiling
 from stepbench.worker.host_tensors import HostTensors
 from stepbench.worker.stepping import OneStep, Steps
 
@@ -219,13 +219,17 @@ def by_step(
                 done += 1
         return dict(found)
 
-    if not compiled:
+    def watch_eagerly() -> Steps[dict[Any, list[int]]]:
         with not_compiling():
+            if is_inside_compiled_call():
+                yield from step()
             return (yield from watch(HostTensors(has_model)))
+
+    if not compiled:
+        return (yield from watch_eagerly())
     found = yield from watch(follow=None)
     if not found or device.type != "cpu":
         return found
     # Following tensors would recompile, so an eager run says which of these lines are the host's.
-    with not_compiling():
-        on_device = yield from watch(HostTensors(has_model))
+    on_device = yield from watch_eagerly()
     return {site: counts for site, counts in found.items() if site in on_device}

@@ -37,6 +37,20 @@ def test_a_compile_that_makes_no_graph_does_not_start_on_the_watchers(workspace,
     assert results["script"]["sync_sites"] == {"train.py:15": 1}
 
 
+def test_a_step_that_is_compiled_whole_has_nothing_of_the_watchers_compiled(workspace, training):
+    before = """
+        scaler = torch.amp.GradScaler("cpu")
+        @torch.compile(backend="eager")
+        def train(batch):
+            scaler.scale(model(batch).pow(2).mean()).backward()
+            scaler.step(optimiser); scaler.update(); optimiser.zero_grad()
+    """
+    workspace.write({"train.py": training("train(torch.randn(8, 4))", before)})
+    code, output, results = workspace.record("profile", "--steps", 6, script=[sys.executable, "train.py"])
+    assert code == 0, output
+    assert results["script"]["diagnosis"]["recompiles"] == {}
+
+
 LOOPS = {
     "accumulation": ("", "for _ in range(3): backward()\nupdate()", 24),
     "one backward pass for several batches": (

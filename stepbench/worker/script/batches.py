@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stepbench.worker.compiling import begins_compiled_call
 from stepbench.worker.script.boundaries import is_inside_backward
 from stepbench.worker.script.inputs import Size, find_batch
 
@@ -114,7 +115,7 @@ class Batches:
             module = frame.f_locals["self"]
             if any(weight.requires_grad for weight in module.parameters()):
                 self._note(module, frame)
-        elif code.co_name == "compile_wrapper" and code.co_filename.endswith("_dynamo/eval_frame.py"):
+        elif begins_compiled_call(code):
             self._inside = frame
             self._note(frame.f_locals["fn"], frame)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, optimizer
 
-from stepbench.worker.compiling import untraced
+from stepbench.worker.compiling import passed_over, untraced
 
 _MOST_UPDATES_A_STEP = 128  # a WGAN's critic takes up to a hundred for each of the generator's
 
@@ -73,6 +73,7 @@ class Boundaries:
 
         # A scaler that finds an overflow does not call the optimiser, and that is a step all the same.
         @functools.wraps(scaled_step)
+        @passed_over
         def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             # fastai hands it a callback, and makes the update afterwards.
             if not (scaler.is_enabled() and isinstance(optimizer, Optimizer)):
@@ -94,6 +95,7 @@ class Boundaries:
         before, after = untraced(self._before), untraced(self._after)
 
         @functools.wraps(update)
+        @passed_over
         def wrapper(optimiser: Any, *args: Any, **kwargs: Any) -> Any:
             before(optimiser)
             returned = update(optimiser, *args, **kwargs)
@@ -141,6 +143,7 @@ class Boundaries:
         after = untraced(self.after_backward)
 
         @functools.wraps(backward)
+        @passed_over
         def wrapper(*args: Any, **kwargs: Any) -> None:
             self._backward_depth += 1
             try:

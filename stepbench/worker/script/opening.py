@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepbench.worker import outputs
-from stepbench.worker.compiling import has_compiled, untraced
+from stepbench.worker.compiling import has_compiled, passed_over, untraced
 from stepbench.worker.script.batches import Batches, Items, items_a_step
 from stepbench.worker.script.boundaries import is_capturing, is_inside_backward
 from stepbench.worker.script.inputs import Size
@@ -47,6 +47,7 @@ class Opening:
         after = untraced(after)
 
         @functools.wraps(original)
+        @passed_over
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             returned = original(*args, **kwargs)
             if self.is_open or self.batches.is_open:
