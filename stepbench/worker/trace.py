@@ -2,14 +2,18 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
 from torch.autograd.profiler import profile
 
+from stepbench.errors import StepError
+from stepbench.worker.objects import live
 from stepbench.worker.stepping import OneStep, Steps
 
 _LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaLaunchCooperativeKernel", "cudaGraphLaunch")
@@ -41,6 +45,27 @@ def _kind(event: Any) -> Any:
     return "operator" if "::" in name and not name.startswith(("autograd::", "torch::autograd")) else "other"
 
 
+@contextmanager
+def _as_the_only_one(profiler: profile) -> Iterator[None]:
+    """A script's own profiler may be recording, warming up, or about to begin."""
+    taken = StepError("it keeps running torch's profiler, of which a process has only one: turn that off")
+    if torch.autograd._profiler_enabled():
+        raise taken
+    another = mock.Mock(return_value=None)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(profiler)
+        except RuntimeError:
+            if any(other.entered for other in live(profile) if other is not profiler):
+                raise taken from None
+            raise
+        for name in ("_prepare_trace", "_start_trace", "__exit__"):
+            stack.enter_context(mock.patch.object(profile, name, another))
+        yield
+    if another.called:
+        raise taken
+
+
 def record(
     step: OneStep, device: torch.device, *, all_threads: bool = False, shapes: bool = False
 ) -> Steps[tuple[list[Event], profile]]:
@@ -52,7 +77,7 @@ def record(
         profiler = profile(
             use_device=card, use_kineto=True, record_shapes=shapes, experimental_config=every_thread
         )
-        with profiler:
+        with _as_the_only_one(profiler):
             yield from step()
     # The profiler's own event tree takes ten times as long to build.
     results: Any = profiler.kineto_results

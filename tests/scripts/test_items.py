@@ -34,6 +34,13 @@ def test_the_batch_is_found_among_a_models_arguments(arguments, size):
     assert inputs.find_batch(arguments).size == size
 
 
+def test_no_count_is_guessed_for_what_may_be_one_sample():
+    assert inputs.find_batch((torch.zeros(4),)) is None
+    found = []
+    torch.vmap(lambda sample: found.append(inputs.find_batch((sample[None],))) or sample)(torch.zeros(8, 4))
+    assert found == [None]
+
+
 def test_padded_batches_are_counted_in_samples():
     assert batches.items_a_step([(4, 40), (4, 52)]) == batches.Items(4, "sample", varies=False)
     assert batches.items_a_step([(4, 40), (4, 40)]) == batches.Items(40, "tok", varies=False)

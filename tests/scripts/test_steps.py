@@ -207,6 +207,27 @@ def test_ranks_step_together_and_their_items_add_up(workspace, training, measure
     assert not workspace.processes()
 
 
+def test_processes_that_train_apart_are_not_passed_off_as_one(workspace, training, measured):
+    before = "import torch._dynamo; os.fork()"  # which both would otherwise import in their first step
+    workspace.write({"train.py": training(f"backward(); update(); time.sleep({PAUSE})", before)})
+    code, output, result = measured()
+    assert code == 0, output
+    assert result["items"] == 8 and "only the first is measured" in output
+
+
+@pytest.mark.parametrize("state", ["NONE", "WARMUP", "RECORD"])
+def test_a_profiler_that_the_script_keeps_running_is_named(workspace, training, measured, state):
+    before = f"""
+        state = torch.profiler.ProfilerAction.{state}
+        own = torch.profiler.profile(schedule=lambda _: state)
+        own.start()
+    """
+    in_between = "\nwith torch.profiler.profile(): pass" if state == "NONE" else ""
+    workspace.write({"train.py": training(f"backward(); update(); time.sleep({PAUSE}){in_between}", before)})
+    code, output, _ = measured()
+    assert code == 2 and "keeps running torch's profiler" in output, output
+
+
 def test_torchs_record_of_collectives_is_no_leak(workspace, training, measured):
     step = f"backward(); [dist.all_reduce(model.bias.grad) for _ in range(8)]; update(); time.sleep({PAUSE})"
     alone = """

@@ -158,6 +158,7 @@ class Conductor:
             self._steps_file = os.open(self._exchange.steps, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         except FileExistsError:
             self._is_bystander = True
+            self._exchange.bystander.touch()
             self._opening.close()
             return
         synchronize(device)
@@ -172,6 +173,7 @@ class Conductor:
             opening=self._opening,
             boundaries=self.boundaries,
             ranks=count,
+            has_bystanders=self._exchange.bystander.exists,
             setup_seconds=set_up_at - self._started if set_up_at else None,
             first_step_seconds=time.monotonic() - self._started,
         )

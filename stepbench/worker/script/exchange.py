@@ -37,6 +37,8 @@ class Exchange:
         """Exists once a Python has loaded the hook."""
         self.steps = folder / "steps"
         """Made by the one process that is measured, which keeps its count of steps there."""
+        self.bystander = folder / "bystander"
+        """Exists if a process that is none of its ranks has ended a step too."""
         self.failure = folder / "failure"
         """The first exception that ended a process, as JSON."""
         self.written = folder / "written"

@@ -28,7 +28,7 @@ def find_batch(arguments: object) -> Batch | None:
 def _candidates(value: object) -> Iterator[Batch]:
     """The likeliest first."""
     if isinstance(value, Tensor):
-        if value.dim() and not value.is_nested:
+        if _has_samples(value):
             are_tokens = value.dim() == 2 and value.dtype in _TOKEN_TYPES
             yield Batch((len(value), value.numel() if are_tokens else 0), value)
     elif isinstance(value, Mapping):
@@ -42,6 +42,13 @@ def _candidates(value: object) -> Iterator[Batch]:
             yield from _candidates(part)
     elif not isinstance(value, torch.nn.Module):
         yield from _in_an_object(value)
+
+
+def _has_samples(tensor: Tensor) -> bool:
+    """A vector of floats may be one sample's features, and vmap shows the model one sample of many."""
+    if tensor.is_nested or tensor.dim() < (2 if tensor.is_floating_point() else 1):
+        return False
+    return torch.func.debug_unwrap(tensor).numel() == tensor.numel()
 
 
 def _in_an_object(value: Any) -> Iterator[Batch]:

@@ -38,6 +38,7 @@ class ScriptSession(Session):
         opening: Opening,
         boundaries: Boundaries,
         ranks: int,
+        has_bystanders: Callable[[], bool],
         setup_seconds: float | None,
         first_step_seconds: float,
     ) -> None:
@@ -47,6 +48,7 @@ class ScriptSession(Session):
         self._opening = opening
         self._boundaries = boundaries
         self._ranks = ranks
+        self._has_bystanders = has_bystanders
         self._setup_seconds = setup_seconds
         self._first_step_seconds = first_step_seconds
         self._warnings: dict[str, None] = {}
@@ -163,6 +165,8 @@ class ScriptSession(Session):
             self._warn(fallback)
         if self._boundaries.changed_leader:
             self._warn("its first optimiser stopped updating, so one step holds many updates by another")
+        if self._has_bystanders():
+            self._warn("it trains in several processes that are not ranks, and only the first is measured")
         if not summary["imported"]:
             self._warn("it ran no Python file of the repository, so only its other files can differ")
         summary["warnings"] += self._warnings
