@@ -207,6 +207,19 @@ def test_ranks_step_together_and_their_items_add_up(workspace, training, measure
     assert not workspace.processes()
 
 
+def test_ranks_that_split_the_model_do_not_count_its_batch_twice(workspace, training, measured):
+    split = """
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+model = parallelize_module(nn.Linear(4, 2), dist.init_device_mesh("cpu", (2,)), ColwiseParallel())
+optimiser = torch.optim.SGD(model.parameters(), lr=0.01)"""
+    workspace.write({"train.py": training(before=RANKS + split)})
+    code, output, result = measured(
+        sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "train.py"
+    )
+    assert code == 0, output
+    assert result["items"] is None and "its ranks share their batches" in output
+
+
 def test_processes_that_train_apart_are_not_passed_off_as_one(workspace, training, measured):
     before = "import torch._dynamo; os.fork()"  # which both would otherwise import in their first step
     workspace.write({"train.py": training(f"backward(); update(); time.sleep({PAUSE})", before)})

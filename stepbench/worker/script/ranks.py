@@ -6,13 +6,16 @@ A rank that ran ahead would leave a collective spinning on its card during the o
 import contextlib
 import json
 import os
+import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from stepbench.errors import BadInput
+from stepbench.worker.objects import live
 
 
 def place() -> tuple[int, int]:
@@ -23,6 +26,14 @@ def place() -> tuple[int, int]:
     if int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
         raise BadInput(f"its {ranks} ranks span several machines, and a script's must all run on this one")
     return dist.get_rank(), ranks
+
+
+def split_the_model() -> bool:
+    """Whether several ranks work on one batch, under torch's tensor or pipeline parallelism."""
+    pipelining = sys.modules.get("torch.distributed.pipelining")
+    if pipelining and live(pipelining.PipelineStage):
+        return True
+    return any("_distribute_module_applied" in vars(module) for module in live(nn.Module))
 
 
 def _open(path: Path, mode: int) -> Connection:

@@ -17,6 +17,7 @@ from stepbench.worker.process_settings import SettingsWatch
 from stepbench.worker.script import settling
 from stepbench.worker.script.boundaries import Boundaries
 from stepbench.worker.script.opening import Opening
+from stepbench.worker.script.ranks import split_the_model
 from stepbench.worker.session import Session
 from stepbench.worker.speed_ups.applying import Applied
 from stepbench.worker.stepping import Steps, T
@@ -117,6 +118,9 @@ class ScriptSession(Session):
         items = self._opening.items()
         if items is None:
             self._warn("no batch was seen to reach a model: `stepbench.step(items=N)` would give its size")
+            return {"workload": {"ranks": self._ranks}}
+        if self._ranks > 1 and not self._opening.declared_items and split_the_model():
+            self._warn("its ranks share their batches: `stepbench.step(items=N)` would give each one's part")
             return {"workload": {"ranks": self._ranks}}
         if items.varies:
             self._warn("its batches vary in size, so the throughput rests on those of the first steps")
