@@ -108,6 +108,15 @@ def test_a_script_that_does_not_repeat_has_its_results_not_checked(workspace, tr
     assert found["status"] != "changed" and "not checked" in found["text"], output
 
 
+def test_a_loss_that_is_no_longer_one_number_is_the_same_training(workspace, training):
+    workspace.commit({"train.py": training("backward(); update(); time.sleep(0.01)")})
+    each = "model(torch.randn(8, 4)).pow(2).backward(torch.full((8, 1), 1 / 8))"
+    workspace.write({"train.py": training(f"{each}; update(); time.sleep(0.01)")})
+    _, output, results = workspace.record("gate", "main", *SHORT, script=TRAIN)
+    found = lines(results["script"])["results"]
+    assert found["status"] == "pass" and "no loss was seen" in found["text"], output
+
+
 def test_pytest_benchmark_sees_a_declared_script(workspace, training):
     command = json.dumps(shlex.join(TRAIN))
     workspace.write(

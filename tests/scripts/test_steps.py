@@ -132,6 +132,14 @@ def test_updates_inside_backward_are_the_same_training(workspace, training, meas
     assert result["outputs"] == pytest.approx(plain["losses"])
 
 
+def test_a_loss_counts_with_the_factor_that_backward_is_given(workspace, training, measured):
+    step = "(model.bias.sum() * 0 + 3).backward(torch.tensor(-0.5)); update()"
+    workspace.write({"train.py": training(step)})
+    code, output, result = measured()
+    assert code == 0, output
+    assert set(result["outputs"]) == {-1.5}
+
+
 def test_fastais_optimiser_steps_once_though_its_scaler_gets_a_callback(workspace, training, measured):
     like_fastai = """
         class Optimizer:

@@ -15,6 +15,9 @@ def _outputs(case: Case, tolerance: float) -> tuple[str, str]:
     """A status and its text."""
     base = [pair.base.outputs for pair in case.pairs]
     head = [pair.head.outputs for pair in case.pairs]
+    # A script's losses are inferred, so one that is no longer seen says nothing about its training.
+    if case.head.script and all(loss is None for run in head for loss in run):
+        return "note", "not checked: no loss was seen, which `stepbench.step(loss=loss)` would give"
     found = equivalence.differences(base, head, tolerance)
     if not found:
         return "note", "not checked: the step returns nothing that repeats from run to run"

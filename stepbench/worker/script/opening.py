@@ -1,9 +1,10 @@
 """Watches a script's first steps for what a suite would declare: losses, items and trained weights."""
 
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,6 +19,14 @@ from stepbench.worker.script.inputs import Size
 from stepbench.worker.session import OUTPUT_STEPS
 from stepbench.worker.stepping import OneStep, Steps
 from stepbench.worker.weights import Weights, local
+
+
+def _listed(tensors: Any) -> Sequence[Any]:
+    return tensors if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _number(tensor: Tensor) -> Tensor:
+    return local(tensor).detach().reshape(())
 
 
 class Opening:
@@ -74,13 +83,15 @@ class Opening:
         if isinstance(outputs, Tensor):
             self._unscaled = {id(scaled): outputs.detach()}
 
-    def _after_backward(self, returned: None, tensors: Any, *_: object, **__: object) -> None:
+    def _after_backward(
+        self, returned: None, tensors: Any, grad_tensors: Any = None, *_: object, **__: object
+    ) -> None:
         if is_inside_backward() or is_capturing():  # checkpointing runs one pass inside another
             return
-        for root in tensors if isinstance(tensors, list | tuple) else [tensors]:
+        for root, factor in itertools.zip_longest(_listed(tensors), _listed(grad_tensors)):
             if isinstance(root, Tensor) and root.numel() == 1:
-                loss = self._unscaled.pop(id(root), root)
-                self._roots.append(local(loss).detach().reshape(()).clone())
+                loss = _number(self._unscaled.pop(id(root), root))
+                self._roots.append(loss.clone() if factor is None else loss * _number(factor))
         self.batches.after_backward()
         self._on_backward()
 
