@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stepbench.core import oldest_torch
 from stepbench.core.project import FROM_CHECKOUT
 from stepbench.errors import BadInput
 
@@ -97,6 +98,7 @@ def inspect(python: str) -> Interpreter:
     found = packages(search_path)
     if "torch" not in found:
         raise BadInput(f"{python} has no torch installed")
+    oldest_torch.require(found["torch"], python)
     return Interpreter(python, _dotted(version), prefix, programs, found)
 
 

@@ -6,17 +6,15 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
 from stepbench.errors import StepError
 from stepbench.worker.objects import live
+from stepbench.worker.releases import begins_compiled_call
 
-F = TypeVar("F", bound=Callable[..., Any])
-_GAVE_UP = ("recompile_limit", "WON'T CONVERT")
+_GAVE_UP = ("recompile_limit", "cache_size_limit", "WON'T CONVERT")
 
 
 def _counter(group: str, name: str) -> int:
@@ -50,18 +48,6 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return torch._disable_dynamo(plain)
-
-
-def passed_over(wrapper: F) -> F:
-    """torch.compile leaves its frame alone and goes on with what it calls, as if it were not there."""
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    eval_frame.set_code_exec_strategy(wrapper.__code__, strategy)
-    return wrapper
-
-
-def begins_compiled_call(code: CodeType) -> bool:
-    return code.co_name == "compile_wrapper" and code.co_filename.endswith("_dynamo/eval_frame.py")
 
 
 def is_inside_compiled_call() -> bool:

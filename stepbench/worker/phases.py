@@ -16,8 +16,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepbench.core.diagnosis import BACKWARD, COMMUNICATION, COPIES, DATA, FORWARD, OPTIMISER, REST
 from stepbench.worker import compiling
-from stepbench.worker.compiling import kept_eager, passed_over
+from stepbench.worker.compiling import kept_eager
 from stepbench.worker.imports import Checkout
+from stepbench.worker.releases import passed_over
 
 # A loop with no DataLoader has a function of its own, as nanoGPT has `get_batch`.
 _FETCHES_DATA = re.compile(r"_?(get|next|load|fetch|read|sample|make)_?\w*?(batch|data)")

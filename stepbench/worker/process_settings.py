@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from stepbench.worker.objects import is_frozen
+from stepbench.worker.releases import uses_tf32
 from stepbench.worker.variables import VariableWatch
 
 _READERS: dict[str, Callable[[], Any]] = {
     "torch.get_num_threads": torch.get_num_threads,
     "torch.get_num_interop_threads": torch.get_num_interop_threads,
     "float32_matmul_precision": torch.get_float32_matmul_precision,
-    # torch refuses to read the older flags once the newer ones have been set.
-    "cuda.matmul.allow_tf32": lambda: torch.backends.cuda.matmul.fp32_precision == "tf32",
-    "cudnn.allow_tf32": lambda: torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+    "cuda.matmul.allow_tf32": lambda: uses_tf32(torch.backends.cuda.matmul),
+    "cudnn.allow_tf32": lambda: uses_tf32(torch.backends.cudnn),
     "cudnn.enabled": lambda: torch.backends.cudnn.enabled,
     "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
     "cudnn.deterministic": lambda: torch.backends.cudnn.deterministic,

@@ -194,6 +194,8 @@ class Session:
             events = yield from trace.record_training(
                 self._counted_step, self.device, prefetch.has_threads(), self._between_profiles
             )
+            if events is None:
+                return {"counts": {}, "seconds": {}}
             kernels = [event for event in events if event.kind in ("kernel", "copy")]
             counts.append(trace.counts(events, self.device))
             times.append(trace.seconds_by_name(kernels or trace.outermost_operators(events)))

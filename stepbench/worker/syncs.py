@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 
+from stepbench.worker import releases
 from stepbench.worker.compiling import is_inside_compiled_call, kept_eager, not_compiling
 from stepbench.worker.host_tensors import HostTensors
 from stepbench.worker.stepping import OneStep, Steps
@@ -118,7 +119,7 @@ class _CpuWatch:
     def _kernel(self, original: Any, counted: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
         if counted and kwargs.get("output_size") is None and self._counts(args[0]):
             self._note()
-        return self._quietly(original.call_boxed, keys, *args, **kwargs)
+        return self._quietly(original, keys, *args, **kwargs)
 
     def _method(self, name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)
@@ -144,9 +145,9 @@ class _CpuWatch:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
             for name in (*_OPERATORS, *_CPU_CHECKS):
-                original = torch.library.get_kernel(f"aten::{name}", "CPU")
+                key, original = releases.cpu_kernel(name)
                 kernel = functools.partial(self._kernel, original, name in _OPERATORS)
-                library.impl(name, kept_eager(kernel), "CPU", with_keyset=True)
+                library.impl(name, kept_eager(kernel), key, with_keyset=True)
         for name in ("tolist", "cpu", "to"):
             stack.enter_context(mock.patch.object(torch.Tensor, name, self._method(name)))
         backward = self._noting_the_thread(torch.autograd._engine_run_backward)

@@ -14,6 +14,7 @@ from torch.autograd.profiler import profile
 
 from stepbench.errors import StepError
 from stepbench.worker.objects import live
+from stepbench.worker.releases import PROFILES_ALL_THREADS
 from stepbench.worker.stepping import OneStep, Steps
 
 _LAUNCHES = ("cudaLaunchKernel", "cuLaunchKernel", "cudaLaunchCooperativeKernel", "cudaGraphLaunch")
@@ -71,7 +72,7 @@ def record(
 ) -> Steps[tuple[list[Event], profile]]:
     """The events of one step, in order of their start, in seconds from the start of the trace."""
     card = "cuda" if device.type == "cuda" else None
-    every_thread = _ExperimentalConfig(profile_all_threads=all_threads)
+    every_thread = _ExperimentalConfig(profile_all_threads=True) if all_threads else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         profiler = profile(
@@ -91,12 +92,17 @@ def record(
 
 def record_training(
     step: OneStep, device: torch.device, has_threads: bool, between: Callable[[], Steps[None]]
-) -> Steps[list[Event]]:
-    """The events of one step. Other threads count only if the work is there, and not a loader's alone."""
+) -> Steps[list[Event] | None]:
+    """The events of one step. Other threads count only if the work is there, and not a loader's alone.
+
+    None if it may be in a thread that this torch cannot profile.
+    """
     own, _ = yield from record(step, device)
     runs_operators = bool(outermost_operators(own))
     if runs_operators and (_has_backward(own) or not has_threads):
         return own
+    if not PROFILES_ALL_THREADS:
+        return None if has_threads else own
     yield from between()
     everywhere, _ = yield from record(step, device, all_threads=True)
     if runs_operators and not _has_backward(everywhere):

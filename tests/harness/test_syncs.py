@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from stepbench.measure import sync_rates
-from stepbench.worker import syncs
+from stepbench.worker import releases, syncs
 from stepbench.worker.stepping import drive, plain_step
 
 ROOT = Path(__file__).resolve().parents[2]
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ONE_SYNC = [
     "x[0].item()",
     "bool(x[0])",
@@ -62,7 +61,13 @@ def counted(step, device="cpu", steps=1, compiled=False, has_model=True):
     return drive(work, step)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), "cpu, the way of torch 2.8"])
+def device(request, monkeypatch):
+    if "2.8" in request.param:
+        monkeypatch.setattr(releases, "_RELEASE", (2, 8))
+    return request.param.partition(",")[0]
+
+
 @pytest.mark.parametrize("code", ONE_SYNC + NO_SYNC)
 def test_each_call_counts_as_on_a_gpu(device, code):
     weight = torch.ones(2, device=device, requires_grad=True)

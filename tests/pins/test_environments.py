@@ -150,7 +150,12 @@ def test_an_interpreter_that_no_worker_could_run_on_is_refused(offline):
     old.write_text("#!/bin/sh\necho '[[3, 9, 2], 0, 0, []]'")
     old.chmod(0o755)
     run_uv(offline, "venv", "--python", sys.executable, "../empty")
+    run_uv(offline, "venv", "--python", sys.executable, "../dated")
+    metadata = next(offline.home.glob("dated/lib/*/site-packages")) / "torch-2.5.1.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("Name: torch\nVersion: 2.5.1\n")
     causes = {
+        offline.home / "dated": "has torch 2.5.1, and stepbench needs 2.6 or later",
         old: "is Python 3.9.2, and stepbench needs 3.11 or later",
         offline.home / "empty": "bin/python has no torch installed",
         offline.home / "absent": "is neither a program nor an environment",

@@ -89,6 +89,12 @@ def test_a_script_that_hangs_in_the_middle_says_where(workspace, training, measu
     assert not workspace.processes()
 
 
+def test_a_torch_that_is_too_old_is_named(workspace, measured):
+    workspace.write({"train.py": "import torch", "torch.py": "__version__ = '2.5.1+cu124'"})
+    code, output, _ = measured()
+    assert code == 2 and "has torch 2.5.1+cu124, and stepbench needs 2.6 or later" in output, output
+
+
 def test_a_python_that_drops_the_hook_is_named(workspace, measured):
     workspace.write({"train.py": ""})
     code, output, _ = measured(sys.executable, "-I", "train.py")

@@ -12,6 +12,8 @@ def _counts(case: Case) -> Line:
     changes = [f"{key} {base[key]:,} -> {head[key]:,}" for key in workload.difference(base, head).changed]
     if changes:
         return Line("counts", "note", "; ".join(changes))
+    if not (base and head):
+        return Line("counts", "note", "not counted")
     if not any(head.values()):
         return Line("counts", "note", "no PyTorch operator ran in the measured process")
     return Line("counts", "note", "unchanged: " + ", ".join(f"{n:,} {key}" for key, n in head.items()))

@@ -54,5 +54,5 @@ def check(case: Case) -> Line:
     if once:
         return Line("syncs", "note", f"{text}; these lines synced once, too seldom to judge", once)
     if not _rates(head) and not any(case.head.counts.values()):
-        return Line("syncs", "note", "not seen: the step runs no PyTorch operator in the measured process")
+        return Line("syncs", "note", "not seen: no PyTorch operator was seen in the measured process")
     return Line("syncs", "pass", text)

@@ -8,10 +8,9 @@ from types import FrameType
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepbench.worker.compiling import begins_compiled_call
+from stepbench.worker.releases import begins_compiled_call, passed_over_whole
 from stepbench.worker.script.boundaries import is_inside_backward
 from stepbench.worker.script.inputs import Size, find_batch
 
@@ -70,9 +69,6 @@ class Batches:
         self._model: object = None
         self._inside: FrameType | None = None
         self.is_open = False
-        # It is called in the middle of compiled functions too, and must not be compiled itself.
-        skip = eval_frame._FrameAction.SKIP
-        eval_frame.set_code_exec_strategy(self._on_event.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
     def begin(self) -> None:
         """At an update by any optimiser. So a GAN's batch counts once, though both of its halves use it."""
@@ -104,6 +100,7 @@ class Batches:
         samples, tokens = zip(*self._tally.sizes, strict=True)
         return sum(samples), sum(tokens)
 
+    @passed_over_whole  # it is called in the middle of compiled functions too
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event == "return" and frame is self._inside:
             self._inside = None

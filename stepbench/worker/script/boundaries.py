@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, optimizer
 
-from stepbench.worker.compiling import passed_over, untraced
+from stepbench.worker.compiling import untraced
+from stepbench.worker.releases import passed_over
 
 _MOST_UPDATES_A_STEP = 128  # a WGAN's critic takes up to a hundred for each of the generator's
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from stepbench.core import oldest_torch
 from stepbench.worker.calls import read_side
 from stepbench.worker.imports import Checkout
 from stepbench.worker.script import failures, ports
@@ -82,6 +83,7 @@ def install(folder: Path) -> None:
     conductor: Any = None
 
     def on_torch(torch: ModuleType) -> None:
+        oldest_torch.require(torch.__version__, sys.executable)
         from stepbench.worker.script.conductor import Conductor
 
         nonlocal conductor

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 _USUAL_NAMES = (
     "input_ids", "tokens", "pixel_values", "input_values", "input_features", "images", "image", "img",
@@ -48,7 +49,10 @@ def _has_samples(tensor: Tensor) -> bool:
     """A vector of floats may be one sample's features, and vmap shows the model one sample of many."""
     if tensor.is_nested or tensor.dim() < (2 if tensor.is_floating_point() else 1):
         return False
-    return torch.func.debug_unwrap(tensor).numel() == tensor.numel()
+    whole = tensor
+    while _functorch.is_functorch_wrapped_tensor(whole):
+        whole = _functorch.get_unwrapped(whole)
+    return whole.numel() == tensor.numel()
 
 
 def _in_an_object(value: Any) -> Iterator[Batch]:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from stepbench.worker import outputs
-from stepbench.worker.compiling import has_compiled, passed_over, untraced
+from stepbench.worker.compiling import has_compiled, untraced
+from stepbench.worker.releases import passed_over
 from stepbench.worker.script.batches import Batches, Items, items_a_step
 from stepbench.worker.script.boundaries import is_capturing, is_inside_backward
 from stepbench.worker.script.inputs import Size

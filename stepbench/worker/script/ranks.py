@@ -33,7 +33,13 @@ def split_the_model() -> bool:
     pipelining = sys.modules.get("torch.distributed.pipelining")
     if pipelining and live(pipelining.PipelineStage):
         return True
-    return any("_distribute_module_applied" in vars(module) for module in live(nn.Module))
+    return any(map(_is_tensor_parallel, live(nn.Module)))
+
+
+def _is_tensor_parallel(module: nn.Module) -> bool:
+    """Each of torch's parallel styles leaves a hook that lays the module's input out."""
+    hooks = vars(module).get("_forward_pre_hooks", {}).values()
+    return any(getattr(hook, "__qualname__", "").startswith("distribute_module.") for hook in hooks)
 
 
 def _open(path: Path, mode: int) -> Connection:

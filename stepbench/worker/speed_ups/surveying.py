@@ -19,6 +19,7 @@ from stepbench.core.speed_ups import Survey, SurveyedLoader
 from stepbench.worker import compiling
 from stepbench.worker.compiling import untraced
 from stepbench.worker.imports import Checkout
+from stepbench.worker.releases import uses_tf32
 from stepbench.worker.sampling import own_name
 from stepbench.worker.speed_ups import building, models
 
@@ -216,7 +217,7 @@ class Surveyor:
         survey = self._survey
         survey.loader = self._loader()
         survey.is_compiled = compiling.has_compiled()
-        survey.has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        survey.has_tf32 = uses_tf32(torch.backends.cuda.matmul)
         survey.has_cudnn_benchmark = torch.backends.cudnn.benchmark
         survey.is_before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         return survey
