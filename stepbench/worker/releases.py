@@ -13,18 +13,25 @@ from stepbench.core.oldest_torch import release
 F = TypeVar("F", bound=Callable[..., Any])
 _RELEASE = release(torch.__version__)
 _frames: Any = eval_frame
+_wrappers: set[CodeType] = set()
 
 PROFILES_ALL_THREADS = _RELEASE >= (2, 7)
 
 
 def passed_over(wrapper: F) -> F:
     """torch.compile leaves its frame alone and goes on with what it calls, as if it were not there."""
+    _wrappers.add(wrapper.__code__)
     if _RELEASE >= (2, 7):
         strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
         _frames.set_code_exec_strategy(wrapper.__code__, strategy)
     else:
         _frames.skip_code(wrapper.__code__)
     return wrapper
+
+
+def guards_a_wrapper(guard: str) -> bool:
+    """torch 2.16 guards on a method's code, by its id, and so recompiles when a wrapper is taken out."""
+    return any(str(id(code)) in guard for code in _wrappers)
 
 
 def passed_over_whole(function: Callable[..., None]) -> Callable[..., None]:

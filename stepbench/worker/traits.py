@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepbench.worker.imports import Checkout
+from stepbench.worker.releases import guards_a_wrapper
 from stepbench.worker.sampling import own_name
 
 _SITE_IN_A_GUARD = re.compile(r"# (\S+\.py):(\d+) in ")
@@ -126,7 +127,10 @@ def recompiles(checkout: Checkout) -> dict[str, str]:
     utils: Any = sys.modules.get("torch._dynamo.utils")
     found = {}
     for code, failures in utils.guard_failures.items() if utils else ():
-        reason = max(map(str, failures))  # each starts with its compilation's number: take the latest
+        reasons = [reason for reason in map(str, failures) if not guards_a_wrapper(reason)]
+        if not reasons:
+            continue
+        reason = max(reasons)  # each starts with its compilation's number: take the latest
         guarded = [(_whole_path(end), line) for end, line in _SITE_IN_A_GUARD.findall(reason)[:1]]
         site = _innermost_own(checkout, [(code.co_filename, code.co_firstlineno), *guarded])
         found[site or code.co_name] = re.sub(r"^[\d/_]+: ", "", _brief(reason))

@@ -1,10 +1,12 @@
 """Where a script's steps end, and what is found in them."""
 
+import importlib.metadata
 import sys
 
 import pytest
 import torch
 
+from stepbench.core.oldest_torch import release
 from stepbench.worker.script import settling
 
 PAUSE = 0.02
@@ -238,6 +240,8 @@ def test_processes_that_train_apart_are_not_passed_off_as_one(workspace, trainin
 
 @pytest.mark.parametrize("state", ["NONE", "WARMUP", "RECORD"])
 def test_a_profiler_that_the_script_keeps_running_is_named(workspace, training, measured, state):
+    if state == "WARMUP" and release(importlib.metadata.version("torch")) >= (2, 16):
+        pytest.skip("this torch profiles while another profiler warms up")
     before = f"""
         state = torch.profiler.ProfilerAction.{state}
         own = torch.profiler.profile(schedule=lambda _: state)
