@@ -94,6 +94,9 @@ def lint(session: nox.Session) -> None:
 def typecheck(session: nox.Session) -> None:
     """Check the type annotations."""
     session.run(sys.executable, "-m", "mypy", *session.posargs)
+    # A script brings its own Python, which may be older than the project's.
+    oldest = ["--python-version=3.10", "--config-file=", "--no-site-packages", "--ignore-missing-imports"]
+    session.run(sys.executable, "-m", "mypy", *oldest, "stepbench/worker")
 
 
 @nox.session

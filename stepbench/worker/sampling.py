@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Self
 
 from stepbench.core.diagnosis import Samples, SourceLine, Stack
 from stepbench.worker.imports import Checkout
@@ -65,7 +64,7 @@ class Sampler:
             self._count += 1
             before = now
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Sampler":
         self._usual_interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_INTERVAL)
         self._thread = threading.Thread(target=self._sample, args=[threading.get_ident()], daemon=True)
