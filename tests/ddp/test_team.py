@@ -35,17 +35,18 @@ SUITE = """
         parallel = stepbench.Parallel(model, accumulate, model.zero_grad)
         return stepbench.Step(run=print, items=1, parallel=parallel)
 
-    @stepbench.benchmark(variants=["fine", "raises", "exits", "set_up_raises", "first_raises"])
-    def train(ctx):
-        return together(rank, ctx, (1, 1, 1) if ctx.variant == "raises" else (1, 1))
+    def declared(fault, ranks, **limits):
+        # Each on its own, as a variant that fails beside others is run again.
+        declare = stepbench.benchmark(name=f"with_{fault}", variants=[fault])
+        return declare(lambda ctx: together(rank, ctx, (1,) * ranks, **limits))
 
-    @stepbench.benchmark(variants=["1_hangs"])
-    def middle(ctx):
-        return together(rank, ctx, (1, 1, 1), timeout=2)
-
-    @stepbench.benchmark(variants=["0_hangs"])
-    def first(ctx):
-        return together(rank, ctx, (1, 1), timeout=2)
+    fine = declared("fine", 2)
+    raises = declared("raises", 3)
+    exits = declared("exits", 2)
+    set_up_raises = declared("set_up_raises", 2)
+    first_raises = declared("first_raises", 2)
+    middle_hangs = declared("1_hangs", 3, timeout=2)
+    first_hangs = declared("0_hangs", 2, timeout=2)
 """
 
 
@@ -54,11 +55,11 @@ def results(shared_workspace):
     shared_workspace.write({"suites/toy.py": SUITE})
     _, _, found = shared_workspace.record("run", "--device", "cpu", "--steps", 6, "--timeout", 120)
     shared_workspace.wait_for(lambda: not shared_workspace.processes(), 20)
-    return found
+    return {name.rpartition("/")[2]: result for name, result in found.items()}
 
 
 def test_the_ranks_losses_are_summed_and_no_helper_reads_its_own(results):
-    fine = results["toy/train/fine"]
+    fine = results["fine"]
     assert (fine["status"], fine["reason"]) == ("ok", None)
     assert set(fine["outputs"]) == {15}
 
@@ -73,9 +74,9 @@ def test_the_ranks_losses_are_summed_and_no_helper_reads_its_own(results):
     ],
 )
 def test_a_rank_that_fails_ends_the_step_with_its_own_error(results, variant, reason):
-    assert results[f"toy/train/{variant}"]["reason"].startswith(reason)
+    assert results[variant]["reason"].startswith(reason)
 
 
-@pytest.mark.parametrize(("name", "rank"), [("middle/1_hangs", 1), ("first/0_hangs", 0)])
-def test_a_rank_that_hangs_is_named_and_not_those_that_wait_for_it(results, name, rank):
-    assert results[f"toy/{name}"]["reason"].startswith(f"rank {rank} hung in step 3: no progress for ")
+@pytest.mark.parametrize("rank", [1, 0])
+def test_a_rank_that_hangs_is_named_and_not_those_that_wait_for_it(results, rank):
+    assert results[f"{rank}_hangs"]["reason"].startswith(f"rank {rank} hung in step 3: no progress for ")
