@@ -98,25 +98,25 @@ def test_the_shell_has_the_locked_wheels_and_the_checkouts_code(checkout):
 
 def test_install_builds_a_commits_lock_with_its_own_expressions(checkout, tmp_path, monkeypatch):
     def python_for(copy, sha256):
-        wheel = lock.Wheel("torch", "1.0", file.name, sha256)
+        wheel = lock.Wheel("torch", "2.11", file.name, sha256)
         shutil.copytree(checkout.path, tmp_path / copy)
         (tmp_path / copy / "requirements.lock").write_text(lock.HEADER + lock.line(wheel, lock.PYTHONS))
         return environments.python_for(Project(tmp_path / copy), copy)
 
-    file = tmp_path / "torch-1.0-py3-none-any.whl"
+    file = tmp_path / "torch-2.11-py3-none-any.whl"
     with zipfile.ZipFile(file, "w") as wheel:
-        wheel.writestr("torch-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 1.0\n")
-        wheel.writestr("torch-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr("torch-1.0.dist-info/RECORD", "")
+        wheel.writestr("torch-2.11.dist-info/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 2.11\n")
+        wheel.writestr("torch-2.11.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("torch-2.11.dist-info/RECORD", "")
     sha256 = hashlib.sha256(file.read_bytes()).hexdigest()
     shell = {"STEPBENCH_ENVIRONMENT": "nix-host", "XDG_CACHE_HOME": str(tmp_path / "cache")}
     for name, value in (checkout.env | shell).items():
         monkeypatch.setenv(name, value)
     python = python_for("first", sha256)
     assert Path(python).parent.resolve().is_relative_to(tmp_path / "store")
-    assert interpreters.inspect(python).packages["torch"] == "1.0"
+    assert interpreters.inspect(python).packages["torch"] == "2.11"
     assert python_for("second", sha256) == python
-    with pytest.raises(environments.CannotBuild, match=r"(?s)environment of third from .*Nix.*torch==1\.0"):
+    with pytest.raises(environments.CannotBuild, match=r"(?s)environment of third from .*Nix.*torch==2\.11"):
         python_for("third", "0" * 64)
 
 
