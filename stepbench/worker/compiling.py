@@ -14,6 +14,7 @@ from stepbench.errors import StepError
 from stepbench.worker.objects import live
 from stepbench.worker.releases import begins_compiled_call
 
+# torch 2.6 calls the recompile limit `cache_size_limit`.
 _GAVE_UP = ("recompile_limit", "cache_size_limit", "WON'T CONVERT")
 
 

@@ -37,7 +37,7 @@ def split_the_model() -> bool:
 
 
 def _is_tensor_parallel(module: nn.Module) -> bool:
-    """Each of torch's parallel styles leaves a hook that lays the module's input out."""
+    """torch's styles that split a layer leave a hook on it, which lays its input out."""
     hooks = vars(module).get("_forward_pre_hooks", {}).values()
     return any(getattr(hook, "__qualname__", "").startswith("distribute_module.") for hook in hooks)
 
