@@ -10,6 +10,7 @@ from stepbench.compare import lengths, turns
 from stepbench.compare.comparison import Comparison, Observed, Pair
 from stepbench.compare.lengths import Look
 from stepbench.compare.rounds import Participant, Round, steadied
+from stepbench.core.record import Result
 from stepbench.measure import conditions
 from stepbench.measure.live import Failed, ask_all
 from stepbench.measure.single import note_failure
@@ -31,6 +32,31 @@ def _watching_conditions(sides: Sequence[Participant]) -> Iterator[None]:
 def _adopt_times(side: Participant, timed: Observed) -> None:
     for name in ("seconds", "queued", "waited", "stretches"):
         setattr(side.observed, name, getattr(timed, name))
+
+
+def _wanted(matches: Sequence[Match]) -> list[turns.Sides]:
+    return [(base, head) for _, base, head in matches]
+
+
+def _sides_of(matches: Sequence[Match]) -> list[Participant]:
+    return list(dict.fromkeys(side for _, *both in matches for side in both))
+
+
+def _turn_for(matches: Sequence[Match]) -> turns.Turn:
+    """By the comparisons' earlier pairs, where they have any."""
+    known: list[Result] = []
+    for comparison, base, head in matches:
+        known += [comparison.base, comparison.head] if comparison.pairs else [base.result, head.result]
+    return turns.turn_for(known)
+
+
+def _take_a_first_look(round_: Round, matches: Sequence[Match], look: Look) -> None:
+    """A side that several comparisons share takes one stretch for all of them."""
+    with _watching_conditions(round_.sides):
+        timed = turns.one_stretch_each(_sides_of(matches), look, shared=True)
+    for comparison, base, head in matches:
+        comparison.look = Pair(timed[base], timed[head], block=0, long=True)
+    round_.preparing_seconds = 0  # the turns that follow are there to be checked against the look
 
 
 def _recall_paces(match: Match) -> None:
@@ -65,21 +91,21 @@ class Comparer:
             return lengths.next_look(comparison, Look.of(self.look_seconds))
         return None
 
-    def _time(self, round_: Round, comparison: Comparison, base: Participant, head: Participant) -> Pair:
+    def _time(self, round_: Round, match: Match) -> Pair:
+        comparison, base, head = match
         look = self._next_look(comparison, round_.sides)
         if look and not (base.pauses_freely and head.pauses_freely):
-            with _watching_conditions(round_.sides):
-                timed = turns.one_stretch_each(round_.sides, look, shared=True)
             if comparison.pairs:
+                with _watching_conditions(round_.sides):
+                    timed = turns.one_stretch_each(round_.sides, look, shared=True)
                 for side in round_.sides:
                     _adopt_times(side, timed[side])
                 return Pair(base.observed, head.observed, block=0, long=True)
-            comparison.look = Pair(timed[base], timed[head], block=0, long=True)
-            round_.preparing_seconds = 0  # the turns that follow are there to be checked against the look
+            _take_a_first_look(round_, [match], look)
             look = None
-        known = [comparison.base, comparison.head] if comparison.pairs else [base.result, head.result]
+        turn = _turn_for([match])
         with _watching_conditions(round_.sides):
-            block = turns.alternate(round_, [(base, head)], self._precision, turns.turn_for(known), look)
+            block = turns.alternate(round_, [(base, head)], self._precision, turn, look)
         return Pair(base.observed, head.observed, block, long=look is not None)
 
     def _together(self, match: Match, order: Sequence[Participant]) -> Pair | None:
@@ -94,7 +120,7 @@ class Comparer:
             if self.preloads and not comparison.pairs and not base.side.script:
                 imports = ask_all(order, "imports")
             _recall_paces(match)
-            pair = self._time(round_, comparison, base, head)
+            pair = self._time(round_, match)
             if imports:
                 self.launcher.preload([steadied(side.side) for side in order], imports)
             round_.finish()
@@ -162,22 +188,23 @@ class Comparer:
         may be the others' fault. Nothing is held against a side here, so give these to `add_pair`.
         """
         start = time.monotonic()
-        sides = dict.fromkeys(side for _, *both in matches for side in both)
         try:
-            with Round(list(sides), self.schedule, self.launcher) as round_:
+            with Round(_sides_of(matches), self.schedule, self.launcher) as round_:
                 round_.prepare()
                 matches = [match for match in matches if set(match[1:]) <= set(round_.sides)]
                 for match in matches:
                     _recall_paces(match)
-                known = [result for each, _, _ in matches for result in (each.base, each.head)]
-                matches = [match for match in matches if self._suits(round_, match, turns.turn_for(known))]
-                for side in set(round_.sides) - {side for _, *both in matches for side in both}:
+                matches = [match for match in matches if self._suits(match, matches)]
+                for side in set(round_.sides) - set(_sides_of(matches)):
                     round_.drop(side)
                 if not matches:
                     return
+                looking = [match for match in matches if self._next_look(match[0], match[1:])]
+                if looking:
+                    _take_a_first_look(round_, looking, Look.of(self.look_seconds))
+                turn = _turn_for(matches)
                 with _watching_conditions(round_.sides):
-                    wanted = [(base, head) for _, base, head in matches]
-                    block = turns.alternate(round_, wanted, self._precision, turns.turn_for(known))
+                    block = turns.alternate(round_, _wanted(matches), self._precision, turn)
                 round_.finish()
         except Failed:
             return
@@ -186,9 +213,9 @@ class Comparer:
             pair = Pair(base.observed, head.observed, block)
             self._record(match, pair, (time.monotonic() - start) / len(matches))
 
-    def _suits(self, round_: Round, match: Match, turn: turns.Turn) -> bool:
-        comparison, base, head = match
-        # The slowest side sets the steps in a turn, which may be too few to time far quicker ones.
-        if turn.steps([base, head]) > 2 * turn.steps(round_.sides):
-            return False
-        return self._next_look(comparison, [base, head]) is None
+    def _suits(self, match: Match, matches: Sequence[Match]) -> bool:
+        comparison = match[0]
+        turn = _turn_for(matches)
+        # The slowest side limits the steps in a turn, which may be too few to time far quicker ones.
+        are_too_few = turn.steps(_wanted([match])) > 2 * turn.steps(_wanted(matches))
+        return not (are_too_few or comparison.only_long)

@@ -29,7 +29,8 @@ _PROFILED_SECONDS = 0.3
 Alone = Literal["always", "first steps", "untried", "if it tunes", "never"]
 """When a worker needs the GPU to itself before timing: kernels that cuDNN or Triton's autotuner picks on a
 shared card are chosen by chance. torch.compile goes by each kernel's fastest run, which neighbours seldom
-move, so `if it tunes` compiles beside them. `untried` is `first steps`, unless set-up turns out to tune."""
+move, so `if it tunes` compiles beside them. `untried` is `first steps`, unless set-up turns out to tune.
+A script takes its first step beside others unless it is `always`, and starts again if it tuned there."""
 
 
 def steadied(side: Side) -> Side:
@@ -126,11 +127,17 @@ class Round(ExitStack):
         with side.awake():
             side.alone = "always" if side.call("tunes_kernels") else "never"
 
-    def _start_workers(self) -> None:
-        workers = self._launcher.start([steadied(side.side) for side in self.sides], self._schedule.timeout)
-        for side, worker in zip(self.sides, workers, strict=True):
+    def _start_workers(self, sides: Sequence[Participant]) -> None:
+        workers = self._launcher.start([steadied(side.side) for side in sides], self._schedule.timeout)
+        for side, worker in zip(sides, workers, strict=True):
             side.worker = worker
             self.enter_context(worker)
+
+    def _start_again_alone(self, sides: Sequence[Participant]) -> None:
+        for side in sides:
+            side.worker.close()
+            side.alone = "always"
+        self._start_workers(sides)
 
     def _may_have_tuned(self, sides: Sequence[Participant]) -> bool:
         answers = [*self._ask(sides, "has_compiled"), *self._ask(sides, "tunes_kernels")]
@@ -142,10 +149,7 @@ class Round(ExitStack):
         for side in untried:
             side.alone = "first steps"
         if self._may_have_tuned(untried):
-            for side in self.sides:
-                side.worker.close()
-                side.alone = "always"
-            self._start_workers()
+            self._start_again_alone(self.sides)
 
     def _prepare_on_a_gpu(self) -> None:
         self._set_up(self._who("first steps", "untried", "if it tunes", "never"))
@@ -164,22 +168,43 @@ class Round(ExitStack):
             self._learn(side)
             if side.alone == "always":
                 self.drop(side)
-        for side in in_turn:
+        self._prepare_in_turn(in_turn)
+
+    def _prepare_in_turn(self, sides: Sequence[Participant]) -> None:
+        for side in sides:
             if side.alone == "always":
                 self._set_up([side])
             self._warm_up([side])
             if side in self.sides:
                 self._learn(side)
 
+    def _prepare_scripts_on_a_gpu(self) -> None:
+        """A script's set-up takes in its first step, so whether it tunes shows only afterwards."""
+        unknown = self._who("first steps", "untried", "if it tunes")
+        together = [*unknown, *self._who("never")]
+        self._set_up(together)
+        tuners = [side for side, tunes in self._ask(unknown, "tunes_kernels") if tunes and len(together) > 1]
+        # Their second start finds its compiling done, so the first one's times are the true ones.
+        start_times = dict(self._ask(tuners, "start_times"))
+        self._start_again_alone(list(start_times))
+        in_turn = [side for side in self.sides if side.alone != "never"]
+        self._warm_up(self._who("never"))
+        self._prepare_in_turn(in_turn)
+        for side, times in start_times.items():
+            side.result.update(times)
+
     def prepare(self) -> None:
         """Afterwards every worker is warm, and paused."""
         start = time.monotonic()
-        self._start_workers()
-        if self.sides[0].side.device == "cpu":
+        first = self.sides[0].side
+        self._start_workers(self.sides)
+        if first.device == "cpu":
             self._prepare_on_a_cpu()
+        elif first.script:
+            self._prepare_scripts_on_a_gpu()
         else:
             self._prepare_on_a_gpu()
-        if self.sides[0].side.script:  # each warms up for as long as it needs
+        if first.script:  # each warms up for as long as it needs
             self._catch_up(self.sides)
         self.preparing_seconds = time.monotonic() - start
 

@@ -22,6 +22,17 @@ _MOST_TURN_STEPS = 200
 _BLOCKS_FOR_AN_ERROR = 3
 _FEWEST_STRETCH_STEPS = 4
 _BACKGROUND = 0.025  # above the rounding of the kernel's CPU times
+_MOST_LENGTHENING = 4  # of a slow side's turn, for the sake of quicker sides
+
+Sides = tuple[Participant, Participant]
+"""A base, and the head whose ratio to it is wanted."""
+
+
+def _steps_lasting(seconds: float, wanted: Sequence[Sides]) -> int:
+    """As many as the slowest side takes, or more, so that the quickest comparison's last half as long."""
+    counts = [min(side.steps_in(seconds) for side in sides) for sides in wanted]
+    enough = min(math.ceil(max(counts) / 2), _MOST_LENGTHENING * min(counts))
+    return max(min(counts), enough)
 
 
 @dataclass(frozen=True)
@@ -30,10 +41,9 @@ class Turn:
     lead_in_seconds: float = 0
     fewest_steps: int = 1
 
-    def steps(self, sides: Sequence[Participant]) -> int:
+    def steps(self, wanted: Sequence[Sides]) -> int:
         """The same for all, so that all see the same batches."""
-        steps = min(side.steps_in(self.seconds) for side in sides)
-        return min(max(steps, self.fewest_steps), _MOST_TURN_STEPS)
+        return min(max(_steps_lasting(self.seconds, wanted), self.fewest_steps), _MOST_TURN_STEPS)
 
 
 ON_A_CPU = Turn(0.01)  # long enough that waking a worker is no part of it
@@ -83,7 +93,7 @@ class _Queueing:
 
 def alternate(
     round_: Round,
-    wanted: Sequence[tuple[Participant, Participant]],
+    wanted: Sequence[Sides],
     precision: float,
     kind: Turn,
     look: Look | None = None,
@@ -93,8 +103,8 @@ def alternate(
     With a `look`, for at least that long. Returns how many steps each side takes in a block.
     """
     sides = round_.sides
-    turn = kind.steps(sides)
-    lead_in = min(side.steps_in(kind.lead_in_seconds) for side in sides)
+    turn = kind.steps(wanted)
+    lead_in = _steps_lasting(kind.lead_in_seconds, wanted)
     core = _quietest_core()
     fewest_blocks = 1 if sides[0].on_gpu else _BLOCKS_FOR_AN_ERROR
     fewest_seconds = FEWEST_SECONDS * len(sides) / 2

@@ -76,6 +76,12 @@ class ScriptStart(Worker):
         }
         self.group.start(order, self._log.fileno())
 
+    def send(self, method: str, /, **arguments: object) -> None:
+        """Until the first call, the script goes only as far as its first use of a card."""
+        if self._sent_at is None:
+            self._exchange.release()
+        super().send(method, **arguments)
+
     def _name_what_was_written(self) -> None:
         if not self._exchange.written.exists():
             return

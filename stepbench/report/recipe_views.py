@@ -114,6 +114,8 @@ def _verdict(found: Findings) -> str:
     heading = "Recommended" if found.complete else "Best so far, provisionally"
     if found.best.measured_gain:
         return f"{heading}: {names}: {gain(found.best.measured_gain)} the plain step"
+    if found.estimate:
+        return f"{heading}: {names}: about {units.times(found.estimate)} the plain step, from their gains"
     return f"{heading}: {names}"
 
 

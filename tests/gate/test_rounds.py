@@ -3,9 +3,13 @@
 import dataclasses
 import itertools
 import json
+import sys
+import textwrap
+import time
 
 import pytest
 
+from stepbench.compare import turns
 from stepbench.compare.comparison import Comparison
 from stepbench.compare.paired import Comparer
 from stepbench.compare.rounds import Participant, Round
@@ -14,7 +18,7 @@ from stepbench.measure.timing import Schedule
 
 BENCHMARK = "toy/train"
 SUITE = """
-    import itertools, json, os, time, torch, stepbench
+    import itertools, json, os, threading, time, torch, stepbench
     from dataclasses import dataclass
 
     @dataclass
@@ -40,10 +44,31 @@ SUITE = """
 
         assert name != "broken"
         torch.backends.cudnn.benchmark = name == "tuner"
+        if "threaded" in name:
+            threading.Thread(target=time.sleep, args=[600], daemon=True).start()
         if name == "compiler":
             torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
         spend("set-up", 0.5)
         return stepbench.Step(run)
+"""
+SCRIPT = """
+    import itertools, json, os, time, torch
+
+    name = os.environ["NAME"]
+    torch.backends.cudnn.benchmark = name == "tuner"
+    if torch.cuda.is_available():
+        torch.cuda.init()
+    else:  # what that would run first
+        for call, _ in torch.cuda._queued_calls:
+            if call.__module__.startswith("stepbench"):
+                call()
+    start = time.time()
+    time.sleep(0.5)
+    with open(os.environ["LOG"], "a") as log:
+        log.write(json.dumps([name, "first step", start, time.time()]) + "\\n")
+    optimiser = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    while True:
+        optimiser.step()
 """
 
 
@@ -72,7 +97,7 @@ def overlapping(tmp_path):
 
 def compare(launcher, *pairs):
     matches = [(Comparison(Result("base"), Result("head")), base, head) for base, head in pairs]
-    Comparer(Schedule(), 0.08, launcher, looks_at_every_step=False).add_pairs(matches)
+    Comparer(Schedule(), 0.08, launcher, look_seconds=0.5, looks_at_every_step=False).add_pairs(matches)
     return [comparison for comparison, _, _ in matches]
 
 
@@ -105,6 +130,23 @@ def test_quick_sides_are_not_timed_in_a_slow_ones_short_turns(participant, launc
     base = participant("base", 0)
     slow, quick = compare(launcher, (base, participant("slow", 0.05)), (base, participant("quick", 0)))
     assert (len(slow.pairs), len(quick.pairs)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("paces", "steps"), [([0.2], 3), ([0.2, 0.1], 3), ([0.2, 0.05], 5), ([0.2, 0.001], 12)]
+)
+def test_a_slow_side_takes_longer_turns_for_the_sake_of_quick_ones(participant, paces, steps):
+    sides = [participant("side") for _ in paces]
+    for side, pace in zip(sides, paces, strict=True):
+        side.pace = pace
+    assert turns.AT_THE_POWER_LIMIT.steps([(side, side) for side in sides]) == steps
+
+
+def test_steps_with_threads_share_their_first_look(participant, launcher):
+    base = participant("threaded base")
+    slow, same = compare(launcher, (base, participant("slow", 0.06)), (base, participant("same")))
+    assert slow.look.base is same.look.base and len(slow.pairs) == len(same.pairs) == 1
+    assert slow.look.log_ratio() > 0.7 > same.look.log_ratio()
 
 
 def test_on_a_gpu_whoever_may_tune_kernels_has_the_card_to_itself(
@@ -153,3 +195,27 @@ def test_a_first_pair_sets_up_together_and_again_in_turn_if_it_may_have_tuned(
         round_.prepare()
     assert overlapping(tmp_path) == {("one", "set-up"), (other, "set-up")}
     assert [phase for _, phase, _, _ in spans(tmp_path)].count("set-up") == set_ups
+
+
+def test_on_a_gpu_a_script_that_tunes_takes_its_first_step_alone(side, launcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(Round, "_prepare_on_a_cpu", Round._prepare_scripts_on_a_gpu)
+    (side.project.root / "train.py").write_text(textwrap.dedent(SCRIPT))
+
+    def script(name, alone):
+        # A cache's folder is written for real.
+        environment = {"NAME": name, "LOG": str(tmp_path / "log"), "TORCH_HOME": str(tmp_path)}
+        command = [sys.executable, "train.py"]
+        return Participant(
+            dataclasses.replace(side, script=command, environment=environment), Result(name), alone
+        )
+
+    known, tuner, other = script("known", "always"), script("tuner", "untried"), script("other", "untried")
+    start = time.time()
+    with Round([tuner, other, known], Schedule(warmup=4), launcher) as round_:
+        round_.prepare()
+    *together, again, last = spans(tmp_path)
+    assert sorted(span[0] for span in together) == ["other", "tuner"]
+    assert (again[0], last[0]) == ("tuner", "known") and again[3] < last[2]
+    assert (tuner.alone, other.alone) == ("always", "never")
+    # The wait for its turn is no part of a script's start.
+    assert known.result.first_step_seconds < last[2] - start - 1

@@ -206,6 +206,14 @@ def test_a_short_budget_gives_a_provisional_recipe():
     assert found.best.measured_gain.interval is rows["a"].measured_gain.interval is None
 
 
+def test_the_best_so_far_has_an_estimate_until_it_has_met_the_plain_step():
+    items, seconds = [switch("a"), switch("b")], product({"a": 0.5, "b": 0.6})
+    before, after = (explore(items, seconds, most=most)[0] for most in (3, 4))
+    assert (before.best.measured_gain, after.estimate) == (None, None)
+    assert (before.estimate, after.best.measured_gain.speed_up) == pytest.approx((1 / 0.3, 1 / 0.3), rel=0.01)
+    assert "about 3.3" in recipe_views.page(before, environment.describe(Project(Path.cwd())))
+
+
 @pytest.mark.slow
 def test_noise_seldom_gets_an_idle_switch_recommended():
     items = [switch("real"), *(switch(f"idle{n}") for n in range(4))]

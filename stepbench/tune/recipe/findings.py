@@ -55,6 +55,8 @@ class Findings:
     warnings: list[str]
     edits: list[str] = field(default_factory=list)
     """Where the switches were applied from outside, how to make the best combination the code's own."""
+    estimate: float | None = None
+    """Until the best combination has met the plain step, the product of the gains that led to it."""
 
 
 def _brief(reason: str | None) -> str:
@@ -207,4 +209,5 @@ def findings(search: Search) -> Findings:
         switches=rows,
         warnings=_warnings(search, best),
         edits=[switch.edit for switch in kept if switch.edit],
+        estimate=search.estimate if kept and best.status == "not measured" else None,
     )

@@ -1,5 +1,6 @@
 """The switches of a step that declares none: the known speed-ups, applied from outside."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -159,17 +160,30 @@ def load_switches(
     return SwitchSet(entry, plain, by_name, facts, is_outside=True)
 
 
+def _first_results(switches: SwitchSet, seeds: Sequence[int], timeout: float) -> dict[int, Observed]:
+    """Of several, one that fails is left out."""
+    participants = {}
+    for seed in seeds:
+        side = _with(switches.plain, "perturb", seed)
+        participants[seed] = Participant(side, blank(side, switches.entry), "never", frozenset(["weights"]))
+    schedule = Schedule(warmup=4, timeout=timeout)
+    with Launcher(forks=False) as launcher, Round(list(participants.values()), schedule, launcher) as round_:
+        round_.prepare()
+    return {seed: each.observed for seed, each in participants.items() if each in round_.sides}
+
+
 def yardstick(switches: SwitchSet, timeout: float) -> list[Observed]:
     """The plain step's first results, with other random numbers and its weights rounded otherwise."""
-    runs = []
-    with Launcher(forks=False) as launcher:
-        for seed in _YARDSTICK_SEEDS:
-            side = _with(switches.plain, "perturb", seed)
-            participant = Participant(side, blank(side, switches.entry), "never", frozenset(["weights"]))
-            with Round([participant], Schedule(warmup=4, timeout=timeout), launcher) as round_:
-                try:
-                    round_.prepare()
-                except Failed as failed:
-                    raise BadInput(f"{side.name}: {failed.error}") from None
-            runs.append(participant.observed)
-    return runs
+    runs: dict[int, Observed] = {}
+    # A full card only fails a worker, whereas a full host has its programs killed.
+    if switches.plain.device != "cpu":
+        with contextlib.suppress(Failed):
+            runs = _first_results(switches, _YARDSTICK_SEEDS, timeout)
+    for seed in _YARDSTICK_SEEDS:
+        if seed in runs:
+            continue
+        try:
+            runs |= _first_results(switches, [seed], timeout)
+        except Failed as failed:
+            raise BadInput(f"{switches.plain.name}: {failed.error}") from None
+    return list(runs.values())

@@ -26,6 +26,8 @@ class Search:
     evidence: Evidence
     cap: int | None = None
     best: Combination = PLAIN
+    estimate: float = 1.0
+    """The speed-up of `best`, as the product of the gains that led to it."""
     alone: dict[str, Question] = field(default_factory=dict)
     tried: dict[str, Question] = field(default_factory=dict)
     """Each switch's last trial in combination: as an addition, or when it was left out again."""
@@ -37,6 +39,7 @@ class Search:
             self.alone[switch.name] = frozenset(switch.needs), self.switches.add(PLAIN, switch.name)
         try:
             self._build()
+            self._ask(PLAIN, self.best)  # a short budget is better spent on this than on leaving out
             self._leave_each_out()
             self._ask(PLAIN, self.best)
         except _Unmeasured:
@@ -78,6 +81,15 @@ class Search:
             self._missing.append((base, head))
             raise _Unmeasured
         return self.evidence.gain(base, head)
+
+    def _move_to(self, best: Combination) -> None:
+        onward = self.evidence.gain(self.best, best)
+        back = self.evidence.gain(best, self.best)
+        if onward:
+            self.estimate *= onward.speed_up
+        elif back:
+            self.estimate /= back.speed_up
+        self.best = best
 
     def _better(self, base: Combination, head: Combination) -> bool:
         gain = self._ask(base, head)
@@ -141,9 +153,9 @@ class Search:
             self.tried[switch.name] = base, head
             gain = self.evidence.gain(base, head)
             if accepted:
-                self.best = head
+                self._move_to(head)
             elif gain and gain.pays and not self.fits(head):
-                self.best = self._made_to_fit(base, head, savers)
+                self._move_to(self._made_to_fit(base, head, savers))
             # Leaving out will check an addition, but not a refusal, nor a swap for an alternative.
             checked_later = accepted and base < head
             if gain and gain.speed_up > CLOSE and self.evidence.sound(head) and not checked_later:
@@ -169,6 +181,6 @@ class Search:
             self.tried[name] = without, self.best
             if not needed:
                 self._close_calls.append((without, self.best))
-                self.best = without
+                self._move_to(without)
                 self._leave_each_out()
                 return

@@ -65,6 +65,8 @@ class Conductor:
         self.boundaries.install()
         self._applied.install()
         steps.listeners.append(untraced(self._on_declared_step))
+        # A script tunes its kernels on the way to its first step, so it waits for its turn on the card.
+        torch.cuda._lazy_call(self._exchange.hold)
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
@@ -174,10 +176,13 @@ class Conductor:
             boundaries=self.boundaries,
             ranks=count,
             has_bystanders=self._exchange.bystander.exists,
-            setup_seconds=set_up_at - self._started if set_up_at else None,
-            first_step_seconds=time.monotonic() - self._started,
+            setup_seconds=self._seconds_until(set_up_at) if set_up_at else None,
+            first_step_seconds=self._seconds_until(time.monotonic()),
         )
         self._answering = self._answer(session)
+
+    def _seconds_until(self, moment: float) -> float:
+        return moment - self._started - self._exchange.seconds_held(before=moment)
 
     def _share_size(self, size: Size | None) -> None:
         declared = self._opening.declared_items

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ UNSHIELDED = "STEPBENCH_UNSHIELDED"
 STACK_SIGNAL = signal.SIGXCPU
 """Makes a process print where it stands. Launchers and trainers have taken the usual ones."""
 BOOT = Path(__file__).parent / "boot"
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Exchange:
         self.replies = folder / "replies"
         self.hooked = folder / "hooked"
         """Exists once a Python has loaded the hook."""
+        self._held = folder / "held"
+        self._released = folder / "released"
         self.steps = folder / "steps"
         """Made by the one process that is measured, which keeps its count of steps there."""
         self.bystander = folder / "bystander"
@@ -51,6 +55,21 @@ class Exchange:
         if not self.steps.exists():
             return 0
         return int(self.steps.read_bytes() or 0)
+
+    def release(self) -> None:
+        self.leave_once(self._released.name, time.monotonic())
+
+    def hold(self) -> None:
+        """Waits until the parent releases the script."""
+        self.leave_once(self._held.name, time.monotonic())
+        while not self._released.exists():
+            time.sleep(_POLL_SECONDS)
+
+    def seconds_held(self, before: float) -> float:
+        if not (self._held.exists() and self._released.exists()):
+            return 0
+        end = min(float(self._released.read_bytes()), before)
+        return max(end - float(self._held.read_bytes()), 0)
 
     def leave_once(self, name: str, value: Any) -> Any:
         """Of all processes that leave a value under one name, each gets the first one's."""

@@ -50,8 +50,7 @@ class ScriptSession(Session):
         self._boundaries = boundaries
         self._ranks = ranks
         self._has_bystanders = has_bystanders
-        self._setup_seconds = setup_seconds
-        self._first_step_seconds = first_step_seconds
+        self._start_times = {"setup_seconds": setup_seconds, "first_step_seconds": first_step_seconds}
         self._warnings: dict[str, None] = {}
 
     @property
@@ -76,6 +75,9 @@ class ScriptSession(Session):
     def place(self) -> tuple[int, int]:
         """The measured process's id, and how many ranks there are."""
         return os.getpid(), self._ranks
+
+    def start_times(self) -> dict[str, float | None]:
+        return self._start_times
 
     def expect_end(self, last_step: int) -> None:
         self.last_step = last_step
@@ -107,8 +109,7 @@ class ScriptSession(Session):
             self._warn(f"its steps had not settled after {len(seconds):,} steps of warm-up")
         losses = enumerate(self._opening.losses, 1)
         return self._work() | {
-            "setup_seconds": self._setup_seconds,
-            "first_step_seconds": self._first_step_seconds,
+            **self._start_times,
             "warmup_seconds": seconds,
             "outputs": [outputs.checked(loss, number) for number, loss in losses],
             "settings": self.settings.read(),
