@@ -11,7 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from models.detector import kernels
+
 _WATCHES = 16
+
+Copy = tuple[list[Tensor], list[Tensor]]
+"""Destinations and their sources."""
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -81,6 +86,21 @@ class LoopEMA(nn.Module):
         self.updates = state
 
 
+def _suit_the_kernel(currents: list[Tensor], homes: list[Tensor]) -> bool:
+    """It reads fp32 in the order of memory, on the current card."""
+    device = homes[0].device
+    if not kernels.available(homes[0]) or (
+        device.type == "cuda" and device.index != torch.cuda.current_device()
+    ):
+        return False
+    return all(
+        current.dtype == home.dtype == torch.float32
+        and current.device == device
+        and current.stride() == home.stride()
+        for current, home in zip(currents, homes, strict=True)
+    )
+
+
 class _Pack:
     """Floating tensors of one kind, with their averages moved into a single buffer."""
 
@@ -94,14 +114,26 @@ class _Pack:
             return [part.as_strided(current.shape, stride) for part, current, stride in parts]
 
         self.flat = averages[0].new_zeros(sum(sizes))
-        for average, home in zip(averages, views(self.flat), strict=True):
+        homes = views(self.flat)
+        for average, home in zip(averages, homes, strict=True):
             average.data = home.copy_(average)
-        self.scratch = torch.zeros_like(self.flat, dtype=currents[0].dtype)
-        self.scratch_views = views(self.scratch)
-        self.currents = currents
+        self.copies: list[Copy] = []
+        """To be made before each `blend`."""
+        self.pieces: Tensor | None = None
+        if _suit_the_kernel(currents, homes):
+            from models.detector.kernels import averaging
+
+            self.pieces = averaging.table_of_pieces(currents, homes)
+        else:
+            self.scratch = torch.zeros_like(self.flat, dtype=currents[0].dtype)
+            self.copies.append((views(self.scratch), currents))
 
     def blend(self, keep: float | Tensor, take: float | Tensor) -> None:
-        """Once the current values are in the scratch."""
+        if self.pieces is not None:
+            from models.detector.kernels import averaging
+
+            averaging.blend(self.flat, self.pieces, keep, take)
+            return
         # Multiplying and adding in one call, with `alpha` or `lerp`, rounds differently from the loop.
         self.flat.mul_(keep).add_(self.scratch.mul_(take))
 
@@ -138,7 +170,7 @@ class _Plan:
             currents.append(current)
         self.packs = [_Pack(*lists) for lists in kinds.values() if lists[0][0].is_floating_point()]
         self.copies = [lists for lists in kinds.values() if not lists[0][0].is_floating_point()]
-        self.copies += [(pack.scratch_views, pack.currents) for pack in self.packs]
+        self.copies += [lists for pack in self.packs for lists in pack.copies]
         self.graph: torch.cuda.CUDAGraph | None = None
 
         self.roots = average, model

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
+from torch import nn
 
 from models.detector.backbone import Stem
 from models.detector.boxes import BINS
@@ -20,6 +21,7 @@ from models.detector.data.render import render_fused, render_plain
 from models.detector.data.transforms import Colour, Plan
 from models.detector.decoder import PEAKS, summarise
 from models.detector.deformable import Memory, sample
+from models.detector.ema import ForeachEMA, LoopEMA
 from models.detector.layers import ConvNorm, Linear, ResidualNorm, Tap
 
 pytest.importorskip("triton")
@@ -261,3 +263,18 @@ def test_render(side):
     gap = (found.int() - render_plain(images, plans, side)).abs()
     assert gap.max() <= 1 and gap.float().mean() < 0.01
     assert found[0].any() and not found[3].any()
+
+
+@kernel
+@pytest.mark.parametrize("shares_are_tensors", [False, True])
+def test_averaging_has_the_loops_bits(shares_are_tensors):
+    model = nn.Sequential(nn.Conv2d(3, 7, 3), nn.BatchNorm2d(7), nn.Linear(33, 65))
+    model.to(DEVICE, memory_format=torch.channels_last)
+    loop, fused = LoopEMA(model), ForeachEMA(model)
+    for weight in model.parameters():
+        nn.init.normal_(weight)
+    shares = torch.tensor([0.9, 0.1], device=DEVICE) if shares_are_tensors else (0.9, 0.1)
+    for ema in (loop, fused):
+        ema.blend(model, *shares)
+    assert fused._plan.packs[0].pieces is not None
+    torch.testing.assert_close(fused.module.state_dict(), loop.module.state_dict(), rtol=0, atol=0)

@@ -83,6 +83,7 @@ def detector_step(precision):
         Detector(DetectorConfig()), CriterionConfig(), TrainingConfig(precision=precision), EVERY_SPEEDUP
     )
     trainer.backward(synthetic.batch(1, 128, CPU, torch.Generator().manual_seed(0)))
+    trainer.ema.update(trainer.model)
     render_fused([torch.zeros(3, 64, 64, dtype=torch.uint8)], [Plan(0, 0, 64, 64, False, Colour())], 512)
 
 
