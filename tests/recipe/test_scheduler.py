@@ -87,6 +87,13 @@ def test_only_a_reported_compile_and_a_tuners_relatives_wait_for_the_card(schedu
     assert waiting == {B, B | C, PLAIN, D}
 
 
+def test_a_script_with_a_switch_that_tunes_waits_for_the_card_from_its_first_start(scheduler):
+    scheduler.switches.plain = dataclasses.replace(scheduler.switches.plain, script=["python", "train.py"])
+    scheduler.alone[B] = "always"
+    participants = scheduler.participants([(A, A | B), (A, A | C)], [])
+    assert [side for side, participant in participants.items() if participant.alone == "always"] == [A | B]
+
+
 def test_a_side_that_tuned_in_a_shared_round_starts_again_alone_with_empty_caches(scheduler):
     questions = [(A, A | B), (A, A | C)]
     before = scheduler.participants(questions, [])

@@ -80,8 +80,10 @@ class Scheduler:
         if caches is None:
             caches = next(self._numbers)
         self._caches[combination] = caches
-        if self.alone.get(combination) != "always":
-            self.alone[combination] = alone
+        tuners = [side for side, when in self.alone.items() if when == "always"]
+        # A script that is found to tune has to start again, so whatever tuned once is expected to.
+        has_a_tuner = bool(self.switches.plain.script) and any(side <= combination for side in tuners)
+        self.alone[combination] = "always" if combination in tuners or has_a_tuner else alone
 
     def participants(
         self, questions: Sequence[Question], priced: Collection[Question]
