@@ -20,6 +20,8 @@ class Observed(Samples):
     outputs: list[Any] = field(default_factory=list)
     weights: list[Movement] | None = None
     peak_bytes: int = 0
+    host_bytes: int = 0
+    """An equal share of what its round's workers took of the host's free memory."""
     growth: dict[str, int] | None = None
     """Bytes a step by which the memory of the `host` or the `card` kept growing."""
     sync_sites: dict[str, float] | None = None

@@ -12,7 +12,7 @@ from stepbench.core.stalls import Period
 ROLES = ("base", "head")
 LOOK_SECONDS = 5.0
 _STEPS_A_SECOND = 44  # so that the default look holds a cost that comes once in 200 steps
-_MOST_DOUBLINGS = 2
+_LONGEST_SCALE = 4
 _SMALLEST_BAR = 0.005
 _OF_THE_DIFFERENCE = 0.1
 
@@ -29,17 +29,33 @@ class Look:
         return cls(math.ceil(_STEPS_A_SECOND * seconds), seconds)
 
 
+def seeks_a_period(comparison: Comparison) -> bool:
+    """A stall has to come twice in one worker to show its period, so pairs then get longer."""
+    long = comparison.long_pairs()
+    unexplained = sum(_has_unexplained_stalls(comparison, pair) for pair in long)
+    return bool(comparison.only_long) and 2 * unexplained >= len(long)
+
+
+def _scale_to_stall_again(run: Observed, first: Look) -> float:
+    """Of the first look. What a loop does at its n-th step, it mostly does again at step 2n."""
+    if not (run.stretches and run.stalled_share()):
+        return 0
+    stall, number = max(zip(run.own_seconds(), run.numbers(), strict=True))
+    seconds = 2 * (number * statistics.median(run.seconds) + stall)
+    return max(2 * number / first.steps, seconds / first.seconds)
+
+
 def next_look(comparison: Comparison, first: Look) -> Look | None:
     """How long the next pair must be. None for a short one."""
     if not comparison.pairs:
         return first
     if not comparison.only_long:
         return None
-    long = comparison.long_pairs()
-    if 2 * sum(_has_unexplained_stalls(comparison, pair) for pair in long) >= len(long):
-        # A stall has to come twice in one worker to show its period.
-        scale = 2 ** min(len(long), _MOST_DOUBLINGS)
-        return Look(first.steps * scale, first.seconds * scale)
+    if seeks_a_period(comparison):
+        long = comparison.long_pairs()
+        scales = [_scale_to_stall_again(getattr(long[0], role), first) for role in ROLES]
+        scale = min(max(2 ** len(long), *scales), _LONGEST_SCALE)
+        return Look(math.ceil(first.steps * scale), first.seconds * scale)
     if comparison.period is None:
         return first
     steps = comparison.period.steps

@@ -42,6 +42,12 @@ def _sides_of(matches: Sequence[Match]) -> list[Participant]:
     return list(dict.fromkeys(side for _, *both in matches for side in both))
 
 
+def _in_starting_order(match: Match, number: int) -> tuple[Participant, Participant]:
+    """Base goes first in every other pair."""
+    _, base, head = match
+    return (head, base) if number % 2 else (base, head)
+
+
 def _turn_for(matches: Sequence[Match]) -> turns.Turn:
     """By the comparisons' earlier pairs, where they have any."""
     known: list[Result] = []
@@ -53,7 +59,7 @@ def _turn_for(matches: Sequence[Match]) -> turns.Turn:
 def _take_a_first_look(round_: Round, matches: Sequence[Match], look: Look) -> None:
     """A side that several comparisons share takes one stretch for all of them."""
     with _watching_conditions(round_.sides):
-        timed = turns.one_stretch_each(_sides_of(matches), look, shared=True)
+        timed = turns.one_stretch_each(round_.in_order(_sides_of(matches)), look, shared=True)
     for comparison, base, head in matches:
         comparison.look = Pair(timed[base], timed[head], block=0, long=True)
     round_.preparing_seconds = 0  # the turns that follow are there to be checked against the look
@@ -93,12 +99,13 @@ class Comparer:
 
     def _time(self, round_: Round, match: Match) -> Pair:
         comparison, base, head = match
-        look = self._next_look(comparison, round_.sides)
+        sides = round_.in_order({base, head})
+        look = self._next_look(comparison, sides)
         if look and not (base.pauses_freely and head.pauses_freely):
             if comparison.pairs:
                 with _watching_conditions(round_.sides):
-                    timed = turns.one_stretch_each(round_.sides, look, shared=True)
-                for side in round_.sides:
+                    timed = turns.one_stretch_each(sides, look, shared=True)
+                for side in sides:
                     _adopt_times(side, timed[side])
                 return Pair(base.observed, head.observed, block=0, long=True)
             _take_a_first_look(round_, [match], look)
@@ -167,7 +174,7 @@ class Comparer:
         """A failure ends up in the status of the side that failed, and `measurable` turns false."""
         start = time.monotonic()
         match = comparison, base, head
-        order = (head, base) if len(comparison.pairs) % 2 else (base, head)
+        order = _in_starting_order(match, len(comparison.pairs))
         measure = self._together if comparison.alternation == "steps" else self._apart
         try:
             pair = measure(match, order)
@@ -180,6 +187,29 @@ class Comparer:
             self.add_pair(comparison, base, head)
             return
         self._record(match, pair, time.monotonic() - start)
+
+    def add_later_pairs(self, comparison: Comparison, pairs: Sequence[turns.Sides]) -> None:
+        """Their workers get ready together. Each pair is then timed by itself, as in `add_pair`.
+
+        If anything fails none is added, and nothing is held against a side: give these to `add_pair`.
+        """
+        start = time.monotonic()
+        matches = [(comparison, base, head) for base, head in pairs]
+        numbered = enumerate(matches, len(comparison.pairs))
+        order = [side for number, match in numbered for side in _in_starting_order(match, number)]
+        try:
+            with Round(order, self.schedule, self.launcher) as round_:
+                round_.prepare()
+                if round_.sides != order:
+                    return
+                for match in matches:
+                    _recall_paces(match)
+                timed = [self._time(round_, match) for match in matches]
+                round_.finish()
+        except Failed:
+            return
+        for match, pair in zip(matches, timed, strict=True):
+            self._record(match, pair, (time.monotonic() - start) / len(matches))
 
     def add_pairs(self, matches: Sequence[Match]) -> None:
         """One round for several comparisons, which may share participants.

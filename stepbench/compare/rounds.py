@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from stepbench.compare.comparison import Observed
 from stepbench.compare.weights import Movement
 from stepbench.core.diagnosis import Diagnosis
 from stepbench.core.side import Side
+from stepbench.host.memory import available_bytes
 from stepbench.measure import diagnosing, energy, leaks, sync_rates
 from stepbench.measure.live import Failed, LiveSide, ask_all, summarize, would_share_cores
 from stepbench.measure.timing import Schedule
@@ -73,6 +74,9 @@ class Round(ExitStack):
         self._schedule = schedule
         self._launcher = launcher
         self._memory_before: dict[Participant, leaks.Reading] = {}
+
+    def in_order(self, sides: Collection[Participant]) -> list[Participant]:
+        return [side for side in self.sides if side in sides]
 
     def drop(self, side: Participant) -> None:
         self.sides.remove(side)
@@ -196,6 +200,7 @@ class Round(ExitStack):
     def prepare(self) -> None:
         """Afterwards every worker is warm, and paused."""
         start = time.monotonic()
+        free_before = available_bytes()
         first = self.sides[0].side
         self._start_workers(self.sides)
         if first.device == "cpu":
@@ -207,6 +212,9 @@ class Round(ExitStack):
         if first.script:  # each warms up for as long as it needs
             self._catch_up(self.sides)
         self.preparing_seconds = time.monotonic() - start
+        taken = max(free_before - available_bytes(), 0)
+        for side in self.sides:
+            side.observed.host_bytes = taken // len(self.sides)
 
     def _catch_up(self, sides: Sequence[Participant]) -> None:
         """Times and syncs can depend on the batch, so the sides are brought to the same one."""

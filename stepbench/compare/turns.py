@@ -66,11 +66,9 @@ def _quietest_core() -> int:
     return min(reversed(cores()), key=lambda core: load[core] if core < len(load) else 100)
 
 
-def _block_order(round_: Round) -> list[Participant]:
+def _block_order(sides: Sequence[Participant]) -> list[Participant]:
     """There and back, which cancels drift. Among many, nobody always follows the same side."""
-    order = round_.sides
-    if round_.is_shared:
-        order = random.sample(order, len(order))
+    order = random.sample(sides, len(sides)) if len(sides) > 2 else sides
     return [*order, *reversed(order)]
 
 
@@ -102,7 +100,7 @@ def alternate(
 
     With a `look`, for at least that long. Returns how many steps each side takes in a block.
     """
-    sides = round_.sides
+    sides = round_.in_order({side for both in wanted for side in both})
     turn = kind.steps(wanted)
     lead_in = _steps_lasting(kind.lead_in_seconds, wanted)
     core = _quietest_core()
@@ -110,7 +108,8 @@ def alternate(
     fewest_seconds = FEWEST_SECONDS * len(sides) / 2
     # No number of steps averages out a process's own speed. Where fresh ones are cheap, they
     # narrow the interval sooner than a longer pair does.
-    most_seconds = min(round_.preparing_seconds, _MOST_SECONDS * len(sides)) / 2
+    preparing_a_side = round_.preparing_seconds / len(round_.sides)
+    most_seconds = min(preparing_a_side, _MOST_SECONDS) * len(sides) / 2
 
     def is_precise(base: Participant, head: Participant) -> bool:
         ratios = Pair(base.observed, head.observed, 2 * turn).block_log_ratios()
@@ -128,7 +127,7 @@ def alternate(
     start = time.monotonic()
     blocks = 0
     while True:
-        for side in _block_order(round_):
+        for side in _block_order(sides):
             side.observed.add(side.take_turn(lead_in, at_least=turn, core=core, shared=True))
         blocks += 1
         elapsed = time.monotonic() - start

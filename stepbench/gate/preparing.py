@@ -57,6 +57,8 @@ class Prepared:
     entries: dict[str, Entry] = field(default_factory=dict)
     alone: dict[tuple[str, str], Alone] = field(default_factory=dict)
     """By benchmark and role, as the last round left it."""
+    crowded: set[str] = field(default_factory=set)
+    """The benchmarks whose pairs failed when several were started together."""
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from stepbench.compare import threads
+from stepbench.compare import room, threads
 from stepbench.compare.lengths import LOOK_SECONDS, ROLES
 from stepbench.compare.paired import Comparer
 from stepbench.compare.rounds import Participant
 from stepbench.compare.sequential import FEWEST_PAIRS
+from stepbench.compare.turns import Sides
+from stepbench.core import workload
 from stepbench.core.record import Result
 from stepbench.core.side import Side
 from stepbench.gate import verdict
@@ -24,6 +26,7 @@ from stepbench.process.worker import WorkerError
 from stepbench.source import hunks
 
 SECONDS_A_BENCHMARK = 180
+_REPEATED_CHECKS = frozenset(["weights", "syncs"])
 
 
 def _budget(prepared: Prepared) -> float:
@@ -60,28 +63,40 @@ def _costly_checks(case: Case) -> frozenset[str]:
     return frozenset(check for check, is_wanted in wanted.items() if is_wanted)
 
 
-def _add_pair(prepared: Prepared, case: Case) -> None:
-    def threads_are_fair(base: Participant, head: Participant) -> bool:
-        return case.own_threads or threads.are_set_alike(base, head)
-
-    sides = prepared.sides[case.name]
+def _participants(prepared: Prepared, case: Case, checks: frozenset[str]) -> Sides:
     base, head = (
         Participant(
             side,
             dataclasses.replace(getattr(case, role)),
             alone=prepared.alone.get((case.name, role), "untried"),
-            checks=_costly_checks(case),
+            checks=checks,
         )
-        for role, side in zip(ROLES, sides, strict=True)
+        for role, side in zip(ROLES, prepared.sides[case.name], strict=True)
     )
-    comparer = Comparer(
+    return base, head
+
+
+def _comparer(prepared: Prepared, case: Case) -> Comparer:
+    return Comparer(
         prepared.request.schedule,
         case.limits.threshold,
         prepared.launcher,
         look_seconds=_look_seconds(prepared),
         preloads=True,
-        should_time=threads_are_fair,
     )
+
+
+def _add_pair(prepared: Prepared, case: Case) -> None:
+    def threads_are_fair(base: Participant, head: Participant) -> bool:
+        return case.own_threads or threads.are_set_alike(base, head)
+
+    def once_warm(base: Participant, head: Participant) -> bool:
+        if workload.changes(base.result, head.result, prepared.gate.given):
+            base.checks = head.checks = frozenset()  # of different work, only the time is shown
+        return threads_are_fair(base, head)
+
+    base, head = _participants(prepared, case, _costly_checks(case))
+    comparer = dataclasses.replace(_comparer(prepared, case), should_time=once_warm)
     comparer.add_pair(case, base, head)
     if case.measurable and not threads_are_fair(base, head):
         asked = prepared.request.template.threads
@@ -89,6 +104,24 @@ def _add_pair(prepared: Prepared, case: Case) -> None:
         prepared.sides[case.name] = threads.own(base, asked), threads.own(head, asked)
         _add_pair(prepared, case)
         return
+    _learn(prepared, case, base, head)
+
+
+def _add_later_pairs(prepared: Prepared, case: Case, count: int) -> None:
+    checks = _costly_checks(case)
+    pairs = [_participants(prepared, case, checks)]
+    pairs += [_participants(prepared, case, checks & _REPEATED_CHECKS) for _ in range(count - 1)]
+    before = len(case.pairs)
+    _comparer(prepared, case).add_later_pairs(case, pairs)
+    if len(case.pairs) == before:
+        prepared.crowded.add(case.name)
+        return
+    for base, head in pairs:
+        _learn(prepared, case, base, head)
+
+
+def _learn(prepared: Prepared, case: Case, base: Participant, head: Participant) -> None:
+    """From a pair that has ended."""
     for role, participant in zip(ROLES, (base, head), strict=True):
         prepared.alone[case.name, role] = participant.alone
         lines = _source_lines(participant.side.project.checkout, participant.observed.sync_sites or ())
@@ -107,9 +140,12 @@ def _set_up_only(side: Side, result: Result, schedule: Schedule) -> None:
             note_failure(result, error)
 
 
-def _advance(prepared: Prepared, case: Case) -> None:
-    """One more pair; and where base has dropped out, head still has to show that it runs."""
-    if case.measurable:
+def _advance(prepared: Prepared, case: Case, most_pairs: float) -> None:
+    """More pairs; and where base has dropped out, head still has to show that it runs."""
+    count = int(min(room.pairs_at_once(case), most_pairs))
+    if count > 1 and case.name not in prepared.crowded:
+        _add_later_pairs(prepared, case, count)
+    elif case.measurable:
         _add_pair(prepared, case)
     if case.pairs:
         return
@@ -130,9 +166,11 @@ def run(prepared: Prepared, on_pair: Callable[[Case], None] = lambda case: None)
         case = waiting.pop(0)
         # The first pair compiles and checks, so it says little about the next.
         expected = min((pair.wall_seconds for pair in case.pairs[1:]), default=0)
-        if case.pairs and time.monotonic() - start + expected > _budget(prepared):
+        seconds_left = _budget(prepared) - (time.monotonic() - start)
+        if case.pairs and expected > seconds_left:
             continue
-        _advance(prepared, case)
+        latest = case.pairs[-1].wall_seconds if case.pairs else 0
+        _advance(prepared, case, most_pairs=seconds_left / latest if latest else 1)
         if case.base.status == case.head.status == "skipped":
             gate.skipped[case.name] = case.head.reason or ""
             gate.cases.remove(case)

@@ -37,9 +37,12 @@ class Samples:
     def consecutive_steps(self) -> int:
         return max((count for _, count in self.stretches), default=len(self.seconds))
 
+    def numbers(self) -> list[int]:
+        """Each step's place among all that the worker took."""
+        return [number for first, count in self.stretches for number in range(first, first + count)]
+
     def period(self) -> stalls.Period | None:
-        numbers = [number for first, count in self.stretches for number in range(first, first + count)]
-        return stalls.find_period(self.own_seconds(), numbers)
+        return stalls.find_period(self.own_seconds(), self.numbers())
 
     def stalled_share(self) -> float:
         return stalls.stalled_share(self.own_seconds())

@@ -59,6 +59,18 @@ def test_the_same_cost_at_another_period_is_no_change(before, after):
     assert compared(every(after), base=every(before)).ratio() == pytest.approx(1)
 
 
+def test_a_stall_late_in_the_first_look_is_met_twice_in_the_next():
+    def evaluating(n):
+        return 0.02 + 3.7 * (n % 250 == 1)
+
+    comparison = empty("cuda")
+    comparison.pairs.append(Pair(*(observed(evaluating, 186, first=66) for _ in range(2)), 0, long=True))
+    lengths.review(comparison, 0.03)
+    look = lengths.next_look(comparison, FIRST)
+    assert 500 <= look.steps <= 4 * FIRST.steps
+    assert sum(map(evaluating, range(2, 502))) <= look.seconds <= 4 * FIRST.seconds
+
+
 def test_stalls_with_no_period_keep_pairs_long():
     rng = random.Random(1)
     comparison = compared(lambda n: 0.02 + 0.2 * (rng.random() < 0.01), pairs=8)

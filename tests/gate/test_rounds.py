@@ -10,7 +10,7 @@ import time
 import pytest
 
 from stepbench.compare import turns
-from stepbench.compare.comparison import Comparison
+from stepbench.compare.comparison import Comparison, Observed, Pair
 from stepbench.compare.paired import Comparer
 from stepbench.compare.rounds import Participant, Round
 from stepbench.core.record import Result
@@ -114,6 +114,19 @@ def test_a_shared_round_shares_its_base_and_goes_on_without_a_side_that_fails(
     turns = [name for name, phase, _, _ in spans(tmp_path) if phase == "timed"]
     blocks = [turns[start : start + 6] for start in range(0, len(turns), 6)]
     assert len(blocks) >= 3 and all(block == block[::-1] and len(set(block)) == 3 for block in blocks)
+
+
+def test_later_pairs_get_ready_together_and_are_timed_one_by_one(participant, launcher, tmp_path):
+    comparison = Comparison(Result("base"), Result("head"), [Pair(Observed([0.02]), Observed([0.06]), 1)])
+    comparer = Comparer(Schedule(), 0.08, launcher)
+    pairs = [(participant(f"{n} base"), participant(f"{n} head", 0.06)) for n in (1, 2)]
+    comparer.add_later_pairs(comparison, pairs)
+    assert len(comparison.pairs) == 3 and min(comparison.log_ratios()) > 0.7
+    turns = [name for name, phase, _, _ in spans(tmp_path) if phase == "timed"]
+    assert [number for number, _ in itertools.groupby(name[0] for name in turns)] == ["1", "2"]
+    assert (turns[0], turns[-1]) == ("1 head", "2 base")
+    comparer.add_later_pairs(comparison, [pairs[0], (participant("base"), participant("broken"))])
+    assert len(comparison.pairs) == 3 and comparison.measurable
 
 
 def test_a_failure_during_timing_leaves_no_pair(participant, launcher):

@@ -11,20 +11,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
+from stepbench.compare import room
 from stepbench.compare.rounds import Alone, Participant
 from stepbench.compare.sequential import FEWEST_PAIRS
 from stepbench.host.cpu import cores
+from stepbench.host.memory import available_bytes
 from stepbench.measure.single import blank
 from stepbench.tune.recipe.evidence import Evidence, Question
 from stepbench.tune.recipe.switches import Combination, SwitchSet
 
 _FEWEST_PLACES = 4
 _MOST_PLACES = 12
-_USABLE_MEMORY = 0.9
 _MARGIN_ON_A_GUESS = 1.25
-_CONTEXT_BYTES = 1 << 30
 
 
 @dataclass
@@ -50,8 +48,8 @@ class Scheduler:
         return math.inf
 
     def _fit(self, sides: Collection[Combination]) -> bool:
-        room = self.switches.facts["device"].get("bytes") or psutil.virtual_memory().available
-        return sum(self._memory(side) + _CONTEXT_BYTES for side in sides) <= _USABLE_MEMORY * room
+        free = self.switches.facts["device"].get("bytes") or available_bytes()
+        return sum(self._memory(side) + room.CONTEXT_BYTES for side in sides) <= room.USABLE_MEMORY * free
 
     def _needs_a_pair(self, question: Question) -> bool:
         """A first miss may come from a side whose memory was not known, which a pair then tells."""
@@ -65,7 +63,10 @@ class Scheduler:
 
     def choose(self, questions: Sequence[Question], places: float) -> list[Question]:
         """The first, and as many more as `places` sides and the memory allow."""
-        places = min(places, max(len(cores()), _FEWEST_PLACES), _MOST_PLACES)
+        on_the_host = [
+            room.workers_on_the_host(each) for each in self.evidence.comparisons.values() if each.pairs
+        ]
+        places = min(places, max(len(cores()), _FEWEST_PLACES), _MOST_PLACES, *on_the_host)
         chosen = [questions[0]]
         if self._needs_a_pair(questions[0]):
             return chosen

@@ -1,0 +1,46 @@
+import pytest
+
+from stepbench.compare import room
+from stepbench.compare.comparison import Comparison, Observed, Pair
+from stepbench.core.record import Result
+from stepbench.host.memory import available_bytes
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("differs", "wanted"),
+    [
+        ({}, 3),
+        ({"device": "cpu"}, 1),
+        ({"on_card": 15}, 2),
+        ({"on_card": 30}, 1),
+        ({"on_host": 12}, 2),
+        ({"cores": 4}, 1),
+        ({"ranks": 2}, 2),
+        ({"strangers": 1}, 1),
+    ],
+)
+def test_as_many_pairs_start_together_as_the_machine_has_room_for(differs, wanted, monkeypatch):
+    given = {"device": "cuda", "on_card": 4, "on_host": 2, "cores": 16, "ranks": 1, "strangers": 0} | differs
+    monkeypatch.setattr(room, "cores", lambda: range(given["cores"]))
+    monkeypatch.setattr(room, "available_bytes", lambda: 64 * GIB)
+    result = Result(
+        "script",
+        script=["python", "train.py"],
+        device={"type": given["device"], "bytes": 80 * GIB},
+        memory={"reserved": given["on_card"] * GIB},
+        workload={"ranks": given["ranks"]},
+        conditions={"other_gpu_processes": given["strangers"]},
+    )
+    run = Observed([1.0], host_bytes=given["on_host"] * GIB)
+    assert room.pairs_at_once(Comparison(result, result)) == 1
+    assert room.pairs_at_once(Comparison(result, result, [Pair(run, run, 1)])) == wanted
+
+
+def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\nshmem 100\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert available_bytes(tmp_path) == 600
+    (tmp_path / "memory.max").write_text("max\n")
+    assert available_bytes(tmp_path) > 1 << 20
