@@ -214,6 +214,20 @@ def test_the_best_so_far_has_an_estimate_until_it_has_met_the_plain_step():
     assert "about 3.3" in recipe_views.page(before, environment.describe(Project(Path.cwd())))
 
 
+def test_a_gain_on_top_of_a_refused_switch_counts_until_it_is_measured_without_it():
+    def seconds(on):
+        alone = {"compile": 0.6, "layout": 0.7, "bf16": 0.9}
+        return product({"compile": 0.6, "bf16": 0.5} if "compile" in on else alone)(on)
+
+    items = [switch(name) for name in ("compile", "layout", "bf16")]
+    early, rows = explore(items, seconds, most=2, rounds=[])
+    assert enabled(early) == {"compile", "layout", "bf16"}
+    assert (early.estimate, rows["bf16"].gain_in_combination.speed_up) == pytest.approx(
+        (1 / 0.3, 2), rel=0.01
+    )
+    assert enabled(explore(items, seconds, rounds=[])[0]) == {"compile", "bf16"}
+
+
 @pytest.mark.slow
 def test_noise_seldom_gets_an_idle_switch_recommended():
     items = [switch("real"), *(switch(f"idle{n}") for n in range(4))]

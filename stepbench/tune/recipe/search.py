@@ -39,6 +39,10 @@ class Search:
             self.alone[switch.name] = frozenset(switch.needs), self.switches.add(PLAIN, switch.name)
         try:
             self._build()
+        except _Unmeasured:
+            self._take_the_best_guess()
+            return
+        try:
             self._ask(PLAIN, self.best)  # a short budget is better spent on this than on leaving out
             self._leave_each_out()
             self._ask(PLAIN, self.best)
@@ -160,6 +164,22 @@ class Search:
             checked_later = accepted and base < head
             if gain and gain.speed_up > CLOSE and self.evidence.sound(head) and not checked_later:
                 self._close_calls.append((base, head))
+
+    def _take_the_best_guess(self) -> None:
+        """Until building goes on. Trials made in advance hold, though on top of a switch since refused."""
+        paths: dict[Combination, tuple[float, list[Question]]] = {self.best: (1.0, [])}
+        for base, head in self.evidence.comparisons:
+            gain = self.evidence.gain(base, head)
+            is_new = base in paths and head not in paths and base < head
+            if gain and is_new and self.evidence.sound(head) and self.fits(head):
+                speed_up, steps = paths[base]
+                paths[head] = speed_up * gain.speed_up, [*steps, (base, head)]
+        speed_up, steps = max(paths.values(), key=lambda path: path[0])
+        if speed_up * CLOSE <= 1:
+            return
+        for base, head in steps:
+            self.tried |= dict.fromkeys(head - base, (base, head))
+            self._move_to(head)
 
     def _made_to_fit(self, base: Combination, head: Combination, savers: Sequence[str]) -> Combination:
         """`head` with the first switch for memory that makes it better than `base`, or else `base`."""
