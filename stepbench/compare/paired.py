@@ -229,10 +229,10 @@ class Comparer:
                     round_.drop(side)
                 if not matches:
                     return
+                turn = _turn_for(matches)  # a look at some sides says nothing of the others' power
                 looking = [match for match in matches if self._next_look(match[0], match[1:])]
                 if looking:
                     _take_a_first_look(round_, looking, Look.of(self.look_seconds))
-                turn = _turn_for(matches)
                 with _watching_conditions(round_.sides):
                     block = turns.alternate(round_, _wanted(matches), self._precision, turn)
                 round_.finish()
