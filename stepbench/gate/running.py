@@ -63,6 +63,11 @@ def _costly_checks(case: Case) -> frozenset[str]:
     return frozenset(check for check, is_wanted in wanted.items() if is_wanted)
 
 
+def _is_judged(prepared: Prepared, base: Result, head: Result) -> bool:
+    """Of different work only the time is shown, so it needs no other check."""
+    return not workload.changes(base, head, prepared.gate.given)
+
+
 def _participants(prepared: Prepared, case: Case, checks: frozenset[str]) -> Sides:
     base, head = (
         Participant(
@@ -91,8 +96,8 @@ def _add_pair(prepared: Prepared, case: Case) -> None:
         return case.own_threads or threads.are_set_alike(base, head)
 
     def once_warm(base: Participant, head: Participant) -> bool:
-        if workload.changes(base.result, head.result, prepared.gate.given):
-            base.checks = head.checks = frozenset()  # of different work, only the time is shown
+        if not _is_judged(prepared, base.result, head.result):
+            base.checks = head.checks = frozenset()
         return threads_are_fair(base, head)
 
     base, head = _participants(prepared, case, _costly_checks(case))
@@ -108,13 +113,14 @@ def _add_pair(prepared: Prepared, case: Case) -> None:
 
 
 def _add_later_pairs(prepared: Prepared, case: Case, count: int) -> None:
-    checks = _costly_checks(case)
+    checks = _costly_checks(case) if _is_judged(prepared, case.base, case.head) else frozenset()
     pairs = [_participants(prepared, case, checks)]
     pairs += [_participants(prepared, case, checks & _REPEATED_CHECKS) for _ in range(count - 1)]
     before = len(case.pairs)
     _comparer(prepared, case).add_later_pairs(case, pairs)
     if len(case.pairs) == before:
         prepared.crowded.add(case.name)
+        case.head.warnings.append(f"{count} pairs that started together failed, so later ones started alone")
         return
     for base, head in pairs:
         _learn(prepared, case, base, head)

@@ -8,7 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from stepbench.compare import room, turns
 from stepbench.core import scratch
+from stepbench.core.project import Project
+from stepbench.core.side import Side
+from stepbench.gate import running, verdict
+from stepbench.gate.preparing import Request, prepare
 from stepbench.source import checkouts
 
 SUITE = """
@@ -126,6 +131,40 @@ def test_copies_that_do_not_fit_together_take_turns(workspace):
     assert (code, found["toy/big"]["alternation"], len(found["toy/big"]["pairs"])) == (3, "processes", 1)
     assert "two copies do not fit" in output
     assert "a larger --budget" in output
+
+
+@pytest.mark.parametrize(("places", "crowded"), [(6, False), (2, True)])
+def test_pairs_that_start_together_give_the_verdict_or_start_alone(workspace, monkeypatch, places, crowded):
+    text = f"""
+        import fcntl, time, stepbench
+
+        def take_a_place():
+            for place in range({places}):
+                file = open(f"{workspace.home}/place{{place}}", "w")
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return file
+                except OSError:
+                    continue
+            raise MemoryError
+
+        @stepbench.benchmark()
+        def train(ctx):
+            return stepbench.Step(lambda: time.sleep(0.02), close=take_a_place().close)
+    """
+    workspace.commit({"suites/toy.py": text})
+    monkeypatch.setattr(room, "pairs_at_once", lambda case: 3 if case.pairs else 1)
+    monkeypatch.setattr(running, "LOOK_SECONDS", 0.5)
+    monkeypatch.setattr(turns, "FEWEST_SECONDS", 0.1)
+    template = Side(Project(workspace.root), size="smoke", device="cpu")
+    request = Request(checkouts.repository(workspace.root), "HEAD", "HEAD", template, limits={"threshold": 1})
+    counts = []
+    with prepare(request) as prepared:
+        gate = running.run(prepared, lambda case: counts.append(len(case.pairs)))
+    (judgement,) = verdict.judge(gate)
+    assert judgement.verdict == "pass"
+    assert counts[:3] == [1, 1, 2] if crowded else counts[:2] == [1, 4]
+    assert any("started together failed" in line.text for line in judgement.lines) == crowded
 
 
 def test_calibration_plants_its_slowdown(workspace):
