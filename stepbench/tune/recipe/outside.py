@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from stepbench.compare import room
 from stepbench.compare.comparison import Observed
 from stepbench.compare.rounds import Participant, Round
 from stepbench.core import speed_ups
@@ -14,6 +15,7 @@ from stepbench.core.side import Side
 from stepbench.core.speed_ups import Survey
 from stepbench.errors import BadInput
 from stepbench.host.cpu import cores
+from stepbench.host.memory import available_bytes
 from stepbench.measure.catalog import Catalog
 from stepbench.measure.live import Failed
 from stepbench.measure.single import blank
@@ -126,12 +128,14 @@ def _with(side: Side, option: str, value: object) -> Side:
 
 
 def _look_at(side: Side, timeout: float) -> tuple[dict[str, Any], Survey]:
+    free_before = available_bytes()
     with start_worker(_with(side, "survey", "true"), timeout) as worker:
         try:
             facts = worker.call("set_up")
             if "value" in facts:
                 raise BadInput(f"{side.name} reports a quantity and has no step")
             facts |= worker.call("warm_up", steps=1)
+            facts["host_bytes"] = free_before - available_bytes()
             return facts, msgspec.convert(worker.call("survey"), Survey)
         except WorkerError as error:
             raise BadInput(f"{side.name}: {error}") from None
@@ -176,7 +180,10 @@ def yardstick(switches: SwitchSet, timeout: float) -> list[Observed]:
     """The plain step's first results, with other random numbers and its weights rounded otherwise."""
     runs: dict[int, Observed] = {}
     # A full card only fails a worker, whereas a full host has its programs killed.
-    if switches.plain.device != "cpu":
+    fit_the_host = (
+        len(_YARDSTICK_SEEDS) * switches.facts["host_bytes"] <= room.USABLE_MEMORY * available_bytes()
+    )
+    if switches.plain.device != "cpu" and fit_the_host:
         with contextlib.suppress(Failed):
             runs = _first_results(switches, _YARDSTICK_SEEDS, timeout)
     for seed in _YARDSTICK_SEEDS:
