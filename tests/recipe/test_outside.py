@@ -40,13 +40,17 @@ for batch in DataLoader(Noisy(), batch_size=4):
     optimiser.zero_grad()
 """
 SUITE = """
+    import time
     import torch
     import stepbench
 
     class Fickle(torch.nn.Linear):
         def forward(self, x):
             y = super().forward(x)
-            return y if y.dtype == torch.float32 else 1.2 * y
+            if y.dtype == torch.float32:
+                return y
+            time.sleep(0.005)  # so much slower that one pair is enough
+            return 1.2 * y
 
     @stepbench.benchmark()
     def train(ctx):

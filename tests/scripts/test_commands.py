@@ -15,10 +15,10 @@ def lines(result):
 def test_a_commit_with_a_new_sync_and_rate_fails_the_gate(workspace, training):
     read = "assert open('data/train.bin').read() == 'tokens'"
     workspace.commit(
-        {".gitignore": "*.bin", "train.py": training("backward(); update(); time.sleep(0.02)", read)}
+        {".gitignore": "*.bin", "train.py": training("backward(); update(); time.sleep(0.01)", read)}
     )
     workspace.write({"data/train.bin": "tokens"})
-    step = "backward().item(); update(); time.sleep(0.02)"
+    step = "backward().item(); update(); time.sleep(0.01)"
     workspace.write({"train.py": training(step, f"{read}; optimiser.param_groups[0]['lr'] *= 1.1")})
     # A script's results are judged from the second pair on, so the budget must not end the gate at the first.
     code, output, results = workspace.record("gate", "main", "--threshold", "50%", script=TRAIN)
