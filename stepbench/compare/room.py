@@ -12,9 +12,8 @@ _MOST_PAIRS = 3
 _CORES_A_PAIR = 4
 
 
-def workers_on_the_host(comparison: Comparison) -> float:
-    """How many like those of its first pair fit in the host's memory."""
-    return USABLE_MEMORY * available_bytes() / max(comparison.pairs[0].head.host_bytes, 1)
+def workers_on_the_host(bytes_each: int) -> float:
+    return USABLE_MEMORY * available_bytes() / max(bytes_each, 1)
 
 
 def pairs_at_once(comparison: Comparison) -> int:
@@ -27,7 +26,7 @@ def pairs_at_once(comparison: Comparison) -> int:
     card_bytes = base.memory["reserved"] + head.memory["reserved"] + 2 * CONTEXT_BYTES
     limits = (
         USABLE_MEMORY * head.device["bytes"] / card_bytes,
-        workers_on_the_host(comparison) / 2,
+        workers_on_the_host(comparison.pairs[0].head.host_bytes) / 2,
         len(cores()) / (_CORES_A_PAIR * (head.workload.get("ranks", 1) if head.script else 1)),
         _MOST_PAIRS,
     )

@@ -180,9 +180,7 @@ def yardstick(switches: SwitchSet, timeout: float) -> list[Observed]:
     """The plain step's first results, with other random numbers and its weights rounded otherwise."""
     runs: dict[int, Observed] = {}
     # A full card only fails a worker, whereas a full host has its programs killed.
-    fit_the_host = (
-        len(_YARDSTICK_SEEDS) * switches.facts["host_bytes"] <= room.USABLE_MEMORY * available_bytes()
-    )
+    fit_the_host = room.workers_on_the_host(switches.facts["host_bytes"]) >= len(_YARDSTICK_SEEDS)
     if switches.plain.device != "cpu" and fit_the_host:
         with contextlib.suppress(Failed):
             runs = _first_results(switches, _YARDSTICK_SEEDS, timeout)

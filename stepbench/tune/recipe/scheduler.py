@@ -63,10 +63,9 @@ class Scheduler:
 
     def choose(self, questions: Sequence[Question], places: float) -> list[Question]:
         """The first, and as many more as `places` sides and the memory allow."""
-        on_the_host = [
-            room.workers_on_the_host(each) for each in self.evidence.comparisons.values() if each.pairs
-        ]
-        places = min(places, max(len(cores()), _FEWEST_PLACES), _MOST_PLACES, *on_the_host)
+        taken = [each.pairs[0].head.host_bytes for each in self.evidence.comparisons.values() if each.pairs]
+        on_the_host = room.workers_on_the_host(max(taken, default=0))
+        places = min(places, max(len(cores()), _FEWEST_PLACES), _MOST_PLACES, on_the_host)
         chosen = [questions[0]]
         if self._needs_a_pair(questions[0]):
             return chosen
