@@ -13,6 +13,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 SCRIPT = """\
 import torch
 from torch import nn
@@ -73,6 +75,12 @@ for step, (x, y) in enumerate(loader):
 """
 HARMLESS = {'"first"': '"second"', "LOG_EVERY = 100": "LOG_EVERY = 200", '"step", step': '"at step", step'}
 COMPILED = {"optimiser = torch": "model = torch.compile(model)\noptimiser = torch"}
+WIDE = {
+    "WIDTH = 384": "WIDTH = 2048",
+    "self.stem(x)\n": "self.stem(x).expand(128, -1, -1)\n",
+    "self.neck(x))": "self.neck(x)).mean(0)",
+}
+"""On a GPU the plain script waits on the host, and more arithmetic would cost it nothing."""
 _UPDATE = "    optimiser.step()\n"
 _LAYER = "            x = x + layer(x).tanh()\n"
 
@@ -85,6 +93,7 @@ class Plant:
     line: str
     """And those of the line that it blames."""
     on_base: dict[str, str] = field(default_factory=dict)
+    on_a_gpu: dict[str, str] = field(default_factory=dict)
 
 
 PLANTS = {
@@ -134,12 +143,15 @@ PLANTS = {
             "enabled=False": "enabled=True",
             "model(x.to(device)), y.to(device)": "model(x.to(device).repeat(8, 1)), y.to(device).repeat(8)",
         },
+        on_a_gpu=WIDE | {"WIDTH = 384": "WIDTH = 1024"},
     ),
     "unfused": Plant({", fused=True": ""}, "optimiser went from fused AdamW", "AdamW"),
     "python": Plant(
         {_UPDATE: _UPDATE + "    state = sorted(str(n) for n in range(40000))\n"}, "the rest grew", "sorted("
     ),
-    "layer": Plant({"nn.Linear(WIDTH, 64)": "nn.Linear(WIDTH, 4096)"}, "most in neck", "self.neck"),
+    "layer": Plant(
+        {"nn.Linear(WIDTH, 64)": "nn.Linear(WIDTH, 4096)"}, "most in neck", "self.neck", on_a_gpu=WIDE
+    ),
     "anomaly": Plant(
         {"model = Model()": "torch.autograd.set_detect_anomaly(True)\nmodel = Model()"},
         "anomaly detection",
@@ -159,6 +171,8 @@ def time_line(plant: Plant, folder: Path) -> dict[str, list[str]]:
     """What the gate says of the time."""
     script = folder / "train.py"
     base = edited(SCRIPT, plant.on_base)
+    if torch.cuda.is_available():
+        base = edited(base, plant.on_a_gpu)
     script.write_text(base)
     who = ["-c", "user.name=stepbench", "-c", "user.email=stepbench@example.invalid"]
     for words in (["init", "-q", "-b", "main"], ["add", "."], [*who, "commit", "-qm", "base"]):

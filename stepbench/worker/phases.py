@@ -18,6 +18,7 @@ from stepbench.core.diagnosis import BACKWARD, COMMUNICATION, COPIES, DATA, FORW
 from stepbench.worker import compiling
 from stepbench.worker.compiling import kept_eager
 from stepbench.worker.imports import Checkout
+from stepbench.worker.objects import live
 from stepbench.worker.releases import passed_over
 
 # A loop with no DataLoader has a function of its own, as nanoGPT has `get_batch`.
@@ -169,6 +170,18 @@ def _follow_optimisers(stack: ExitStack, phases: Phases) -> None:
         stack.enter_context(mock.patch.object(optimizer, name, table))
 
 
+def _follow_modules_compiled_in_place(stack: ExitStack, phases: Phases) -> None:
+    def follow(module: torch.nn.Module) -> None:
+        call = _wrapped(
+            module._compiled_call_impl, lambda _: phases.enter_module(module), phases.leave_module
+        )
+        stack.enter_context(mock.patch.object(module, "_compiled_call_impl", call))
+
+    for module in live(torch.nn.Module):
+        if vars(module).get("_compiled_call_impl"):
+            follow(module)
+
+
 @contextmanager
 def followed(phases: Phases, checkout: Checkout) -> Iterator[None]:
     def around(owner: Any, name: str, phase: str, original: Any = None) -> None:
@@ -189,7 +202,9 @@ def followed(phases: Phases, checkout: Checkout) -> Iterator[None]:
         if _has_other_ranks():
             backward = _telling_its_end(backward, phases)
         around(torch.autograd, "backward", BACKWARD, backward)
-        if not is_compiled:
+        if is_compiled:
+            _follow_modules_compiled_in_place(stack, phases)
+        else:
             stack.enter_context(compiling.not_compiling())
             for name in ("to", "cuda", "pin_memory"):
                 around(torch.Tensor, name, COPIES)
