@@ -10,10 +10,15 @@ CONTEXT_BYTES = 1 << 30
 """What a process takes of a card beside its allocator's reserve."""
 _MOST_PAIRS = 3
 _CORES_A_PAIR = 4
+_CORES_A_COMPILER = 4
 
 
 def workers_on_the_host(bytes_each: int) -> float:
     return USABLE_MEMORY * available_bytes() / max(bytes_each, 1)
+
+
+def compiles_at_once() -> int:
+    return max(len(cores()) // _CORES_A_COMPILER, 1)
 
 
 def pairs_at_once(comparison: Comparison) -> int:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from stepbench.compare import fitting, sequential
+from stepbench.compare.readying import Readying
 from stepbench.core.record import Result, SpeedUp
 from stepbench.measure import single
 from stepbench.measure.catalog import Catalog, Entry
@@ -61,41 +62,20 @@ class Run:
     on_phase: Listener = single.ignore
     on_log: Listener | None = None
 
-    def _start(self, sides: Sequence[LiveSide], launcher: Launcher, stack: ExitStack) -> None:
-        """They import torch side by side."""
+    def _start(
+        self, sides: Sequence[LiveSide], launcher: Launcher, stack: ExitStack
+    ) -> tuple[list[LiveSide], list[Failed]]:
+        """Those that are then ready, and the failures of the rest."""
         workers = launcher.start([live.side for live in sides], self.schedule.timeout)
         for live, worker in zip(sides, workers, strict=True):
             live.worker = worker
             stack.enter_context(worker)
-        for live in sides:
-            live.worker.send("count_steps")
-
-    def _make_ready(self, sides: Sequence[LiveSide], failures: list[Failed]) -> list[LiveSide]:
-        """One after the other, so that each has the machine for its set-up and its first steps."""
-        ready = []
-        for live in sides:
-            try:
-                live.receive()
-                live.worker.group.pause()
-            except Failed as failed:
-                failures.append(failed)
-        for live in [live for live in sides if live not in [failed.side for failed in failures]]:
-            self.on_start(live.result.name)
-            try:
-                single.make_ready(live, self.schedule, self.on_phase)
-            except Failed as failed:
-                failures.append(failed)
-                single.pass_on_log(live, self.on_log)
-                live.worker.close()
-            else:
-                ready.append(live)
-        return ready
+        readying = Readying(self.schedule, self.on_start, self.on_phase, self.on_log)
+        return readying.make_ready(sides), readying.failures
 
     def _first_pair(self, sides: Sequence[LiveSide], launcher: Launcher) -> list[Failed]:
-        failures: list[Failed] = []
         with ExitStack() as stack:
-            self._start(sides, launcher, stack)
-            ready = self._make_ready(sides, failures)
+            ready, failures = self._start(sides, launcher, stack)
             stepping = [live for live in ready if live.result.value is None]
             try:
                 if stepping:
@@ -119,10 +99,8 @@ class Run:
     def _another_pair(self, sides: Sequence[LiveSide], launcher: Launcher) -> bool:
         """False if it failed, which leaves the speed-ups with the pairs that they have."""
         fresh = [LiveSide(live.side, blank(live.side, self._entry(live))) for live in sides]
-        failures: list[Failed] = []
         with ExitStack() as stack:
-            self._start(fresh, launcher, stack)
-            self._make_ready(fresh, failures)
+            _, failures = self._start(fresh, launcher, stack)
             if failures:
                 return False
             try:

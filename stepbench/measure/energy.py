@@ -11,7 +11,6 @@ from stepbench.host import gpu
 from stepbench.measure.live import SETTLING_SECONDS, LiveSide
 
 _SECONDS = 1.0
-_FEWEST_STEPS = 3
 _POLL_SECONDS = 0.002
 
 Tick = tuple[float, float]
@@ -39,15 +38,15 @@ def mean_watts(ticks: list[Tick], start: float, end: float) -> float | None:
 
 
 def measure(live: LiveSide) -> None:
-    """Fills in the power of a paused side's result, where its card has a counter."""
+    """Fills in the power of a paused side's result, if it uses a card that has a counter."""
     uuid = live.result.device.get("uuid")
-    if not uuid or gpu.joules_used(uuid) is None:
+    if not (uuid and live.uses_card) or gpu.joules_used(uuid) is None:
         return
     ticks: list[Tick] = []
     done = threading.Event()
     collector = threading.Thread(target=_collect, args=(uuid, ticks, done), daemon=True)
     collector.start()
-    steps = max(live.steps_in(_SECONDS), _FEWEST_STEPS)
+    steps = live.steps_in(_SECONDS)
     lead_in = live.steps_in(SETTLING_SECONDS)
     try:
         with live.awake():

@@ -33,6 +33,8 @@ class LiveSide:
     """About how many seconds a step takes, once it is warm."""
     has_helpers: bool = field(init=False)
     """Whether threads or processes, such as a loader's, work for the step."""
+    uses_card: bool = field(init=False)
+    """A step may be given a GPU and leave it idle, as a decoder on the host does."""
 
     @property
     def on_gpu(self) -> bool:
@@ -64,6 +66,7 @@ class LiveSide:
         self.result.update(facts)
         self.pace = statistics.median(facts["warmup_seconds"] or [facts["first_step_seconds"]])
         self.has_helpers = self.call("has_threads") or self.worker.group.has_helpers()
+        self.uses_card = self.on_gpu and (self.has_helpers or self.call("memory")["reserved"] > 0)
 
     def steps_in(self, seconds: float) -> int:
         return min(math.ceil(seconds / self.pace), MOST_STEPS)

@@ -51,14 +51,15 @@ def note_failure(result: Result, error: WorkerError) -> None:
     result.seconds = []
 
 
-def make_ready(live: LiveSide, schedule: Schedule, on_phase: Listener) -> None:
-    """Set up and warm up, and leave the side paused."""
-    with live.awake():
-        on_phase("setting up")
-        live.result.update(live.call("set_up"))
-        if live.result.value is None:
-            on_phase("warming up")
-            live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
+def set_up(live: LiveSide, on_phase: Listener) -> None:
+    on_phase("setting up")
+    live.result.update(live.call("set_up"))
+
+
+def warm_up(live: LiveSide, schedule: Schedule, on_phase: Listener) -> None:
+    if live.result.value is None:
+        on_phase("warming up")
+        live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
 
 
 def _count_syncs(sides: Sequence[LiveSide], schedule: Schedule) -> None:
@@ -121,7 +122,9 @@ def measure(
     try_frugally = False
     with start_worker(side, schedule.timeout) as live.worker:
         try:
-            make_ready(live, schedule, on_phase)
+            with live.awake():
+                set_up(live, on_phase)
+                warm_up(live, schedule, on_phase)
             if live.result.value is None:
                 time_and_count([live], schedule, on_phase)
         except Failed as failed:

@@ -72,7 +72,7 @@ def _take_turns(
                     "at_most": math.ceil(MOST_STEPS / turns),
                     "seconds": scale * seconds_for(live) / turns,
                 }
-            lead_in = 0 if schedule.frugal else live.steps_in(SETTLING_SECONDS)
+            lead_in = live.steps_in(SETTLING_SECONDS) if live.uses_card and not schedule.frugal else 0
             drain = live.has_helpers and not schedule.frugal
             turn = live.take_turn(lead_in, drain=drain, shared=len(sides) > 1, **length)
             samples[live].add(turn)

@@ -117,7 +117,7 @@ class Worker:
         with contextlib.suppress(OSError):  # `receive` says how it died
             self._calls.send_bytes(json.dumps([method, arguments]).encode())
 
-    def receive(self) -> Any:
+    def _wait_for_reply(self) -> None:
         # A child of the worker can hold the pipe open, so silence does not prove that the worker lives.
         sent_at = self._sent_at or time.monotonic()
         terminal.show_life(self._state)
@@ -128,6 +128,10 @@ class Worker:
             terminal.show_life(self._state)
         self._busy_seconds += time.monotonic() - sent_at
         self._check_time(0)
+
+    def receive(self) -> Any:
+        if not self._replies.poll(0):  # else it may have lain there while another worker was waited for
+            self._wait_for_reply()
         try:
             reply = json.loads(self._replies.recv_bytes())
         except (EOFError, OSError):

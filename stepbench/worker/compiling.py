@@ -61,6 +61,11 @@ def kept_eager(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
+def _triton_tuners() -> list[Any]:
+    tuner = getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)
+    return live(tuner) if tuner else []
+
+
 def tunes_kernels() -> bool:
     """Whether this process has chosen kernels by timing them, in a way that the next one would repeat.
 
@@ -68,8 +73,16 @@ def tunes_kernels() -> bool:
     """
     if torch.backends.cudnn.benchmark or (torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()):
         return True
-    tuner = getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)
-    return tuner is not None and any(found.cache for found in live(tuner))
+    return any(tuner.cache for tuner in _triton_tuners())
+
+
+def may_compile_beside_others() -> bool:
+    """Whether Inductor is set to compile a step that shows no sign of choosing kernels by their time."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    backends = live(torch._TorchCompileInductorWrapper)
+    tunes = tunes_kernels() or _triton_tuners() or any(each.config.get("max_autotune") for each in backends)
+    return bool(backends) and not tunes
 
 
 def _skipped_by_backend() -> str | None:

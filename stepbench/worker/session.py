@@ -77,6 +77,9 @@ class Session:
     def tunes_kernels(self) -> bool:
         return compiling.tunes_kernels()
 
+    def may_compile_beside_others(self) -> bool:
+        return compiling.may_compile_beside_others()
+
     def has_threads(self) -> bool:
         return prefetch.has_threads()
 

@@ -35,6 +35,7 @@ def side_on_a_card():
         worker=SimpleNamespace(last_step=math.inf),
         steps_in=lambda seconds: round(seconds / 0.05),
         has_helpers=False,
+        uses_card=True,
         awake=nullcontext,
         call=time_steps,
     )
@@ -55,3 +56,11 @@ def test_a_card_with_no_counter_has_null_joules(monkeypatch):
     live = side_on_a_card()
     energy.measure(live)
     assert record.encode(live.result)["joules"] is None
+
+
+def test_a_step_that_leaves_the_card_idle_is_not_charged_its_power(monkeypatch):
+    monkeypatch.setattr(gpu, "joules_used", lambda uuid: 70 * time.monotonic())
+    live = side_on_a_card()
+    live.uses_card = False
+    energy.measure(live)
+    assert live.result.watts is None
