@@ -25,6 +25,7 @@ from stepbench.ddp.link import Link, Meeting
 from stepbench.ddp.replica import Brake, Replica, gradient_bytes, parts
 from stepbench.errors import BadInput
 from stepbench.host import cpu, gpu
+from stepbench.host.memory import available_bytes
 from stepbench.worker import suites
 from stepbench.worker.calls import describe
 from stepbench.worker.stepping import drive
@@ -176,7 +177,7 @@ class _Rank:
         """The bytes that are free on the device, and those of a trial's peak that are taken already."""
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0], 0
-        return psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        return available_bytes(), psutil.Process().memory_info().rss
 
     def _attempt(self, size: int) -> probe.MicroBatchCost | None:
         try:
