@@ -181,7 +181,7 @@ def provenance(results: Sequence[Result], environment: dict[str, Any]) -> str:
     releases = dict.fromkeys(
         result.versions["torch"] for result in results if result.script and result.versions
     )
-    if not releases:
+    if not any(result.script for result in results):
         releases = {environment.get("packages", {}).get("torch"): None}
     parts += [hardware, *(f"torch {release}" for release in releases)]
     commit = environment.get("commit")

@@ -202,3 +202,8 @@ def test_a_wrong_record_is_refused(tmp_path, text, cause):
     (tmp_path / "a.json").write_text(text)
     with pytest.raises(stepbench.BadInput, match=cause):
         record.load(tmp_path / "a.json", "run")
+
+
+def test_a_script_that_never_stepped_is_not_given_our_torch():
+    failed = record.Result("script", script=["python", "train.py"], status="error")
+    assert "torch" not in run_table.provenance([failed], {"packages": {"torch": "2.11.0"}})
