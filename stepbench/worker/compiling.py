@@ -85,6 +85,18 @@ def may_compile_beside_others() -> bool:
     return bool(backends) and not tunes
 
 
+def unused_compilation() -> list[str]:
+    """A warning, if a model was given to torch.compile and nothing came of it."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None or has_compiled():
+        return []
+    for module in live(torch.nn.Module):
+        in_place = hasattr(vars(module).get("_compiled_call_impl"), "_torchdynamo_orig_callable")
+        if in_place or issubclass(type(module), dynamo.OptimizedModule):
+            return ["a model was given to torch.compile, which made no graph, so this is an eager step"]
+    return []
+
+
 def _skipped_by_backend() -> str | None:
     """A function that was handed to the backend and came back with no graph. torch logs no warning of it."""
     utils = sys.modules.get("torch._dynamo.utils")

@@ -176,10 +176,11 @@ class Session:
 
     def summarize(self) -> dict[str, Any]:
         """What is known once the timed steps are done."""
+        without_effect = self.applied.warnings() or compiling.unused_compilation()
         return {
             "memory": self.memory(),
             "imported": self.checkout.prove(),
-            "warnings": self.compiles.warnings() + self.applied.warnings(),
+            "warnings": self.compiles.warnings() + without_effect,
         }
 
     def _between_profiles(self) -> Steps[None]:

@@ -13,7 +13,15 @@ def in_place(model):
     return model
 
 
-@pytest.mark.parametrize("compiled", [in_place, lambda model: torch.compile(model, backend="eager")])
+def wrapped(model):
+    return torch.compile(model, backend="eager")
+
+
+def twice(model):
+    return wrapped(torch.nn.Sequential(in_place(model)))
+
+
+@pytest.mark.parametrize("compiled", [in_place, wrapped, twice])
 def test_a_compiled_models_call_is_forward_and_is_not_compiled_again(compiled, tmp_path):
     class Model(torch.nn.Linear):
         def forward(self, x):

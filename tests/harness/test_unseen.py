@@ -31,6 +31,11 @@ SUITE = """
         return stepbench.Step(lambda: double(torch.ones(1)))
 
     @stepbench.benchmark()
+    def bypassed(ctx):
+        model = torch.compile(torch.nn.Linear(1, 1), backend="eager")
+        return stepbench.Step(lambda: model.weight.sum())
+
+    @stepbench.benchmark()
     def collects(ctx):
         steps = itertools.count()
         return stepbench.Step(lambda: time.sleep(0.1 if next(steps) % 4 == 0 else 0.002))
@@ -83,6 +88,11 @@ def test_a_step_that_trains_in_another_thread_is_seen(ran):
 def test_work_that_did_not_run_as_asked_has_no_figure(ran, name, cause):
     assert (ran[name]["status"], ran[name]["mean"]) == ("error", None)
     assert cause in ran[name]["reason"]
+
+
+def test_a_model_that_is_compiled_in_name_only_is_said_to_be(ran):
+    assert "made no graph" in ran["toy/bypassed"]["warnings"][0]
+    assert "made no graph" not in str(ran["toy/threaded"]["warnings"])
 
 
 def test_throughput_rests_on_total_time(ran):
