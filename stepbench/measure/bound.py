@@ -22,7 +22,8 @@ class Split:
         """A card works on while the host waits. A CPU does one thing at a time."""
         device = min(busy, step if on_gpu else step - waiting)
         starved = min(waiting, step - device)
-        return cls(starved, max(step - device - starved, 0), device)
+        idle = round(step - device - starved, 9)  # or what is left of nothing would be printed
+        return cls(starved, max(idle, 0), device)
 
     @property
     def step(self) -> float:

@@ -1,29 +1,27 @@
 """Where a step's time goes, by stage, and what holds it back."""
 
-import dataclasses
 import json
 import statistics
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from stepbench.core import files
+from stepbench.core import files, stalls
 from stepbench.core.diagnosis import DATA, Diagnosis
 from stepbench.core.record import Result
 from stepbench.core.side import Side
-from stepbench.measure import diagnosing
+from stepbench.measure import diagnosing, sync_rates
 from stepbench.measure.bound import Bound, Split
 from stepbench.measure.catalog import Entry
 from stepbench.measure.live import Failed, LiveSide, summarize
 from stepbench.measure.roofline import Work, heaviest_work
-from stepbench.measure.single import Listener, blank, note_failure, pass_on_log
+from stepbench.measure.single import Listener, blank, note_failure, pass_on_log, steps_to_watch_for_syncs
 from stepbench.measure.timing import Schedule, time_sides
 from stepbench.process.launcher import start_worker
 
 _STAGES = "stepbench.worker.stages"
-_STEPS = 10
+_FEWEST_STEPS, _MOST_STEPS = 10, 220
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Profile(Result):
     stage_seconds: dict[str, list[float]] = field(default_factory=dict)
     stage_outputs: list[Any] = field(default_factory=list)
     """What the steps of `stage_seconds` returned."""
-    stage_syncs: dict[str, dict[str, int]] = field(default_factory=dict)
+    stage_syncs: dict[str, dict[str, int | float]] = field(default_factory=dict)
     stage_issued: dict[str, int] = field(default_factory=dict)
     """Launches on a GPU, operators on a CPU."""
     gpu_busy_seconds: float | None = None
@@ -66,17 +64,30 @@ class Profile(Result):
     def traced_seconds(self) -> float:
         return max((end for spans in self.time_line.values() for _, end in spans), default=0)
 
+    def _waiting_in(self, step_seconds: float) -> float:
+        """For data, by the samples or by the stages, where `data` is a step's own word for it."""
+        assert self.diagnosis
+        staged = [statistics.fmean(self.stage_seconds.get(stage, [0])) for stage in (DATA, "data")]
+        return max(self.diagnosis.steps.share(DATA) * step_seconds, *staged)
+
+    @property
+    def rare_seconds(self) -> float:
+        """What stalls that are no wait for data add to the mean. The one traced step says nothing of them."""
+        if not (self.diagnosis and self.seconds):
+            return 0
+        stalled = sum(stalls.stalls(self.seconds)) / len(self.seconds)
+        return max(stalled - self._waiting_in(self.diagnosis.steps.seconds), 0)
+
     @property
     def split(self) -> Split | None:
+        """Of an ordinary step."""
         busy = self.gpu_busy_seconds if self.on_gpu else self.arithmetic_seconds
         if busy is None or not (self.diagnosis and self.step_seconds):
             return None
+        step = self.step_seconds - self.rare_seconds
         if not self.on_gpu:  # whose speed may have been another when the step was timed
-            busy *= max(self.step_seconds / self.traced_seconds, 1)
-        waiting = self.diagnosis.steps.share(DATA) * self.step_seconds
-        if "data" in self.stage_seconds:  # the step's own word for it
-            waiting = max(waiting, statistics.fmean(self.stage_seconds["data"]))
-        return Split.of(self.step_seconds, min(waiting, self.step_seconds), busy, self.on_gpu)
+            busy *= max(step / self.traced_seconds, 1)
+        return Split.of(step, min(self._waiting_in(step), step), busy, self.on_gpu)
 
     @property
     def bound(self) -> Bound | None:
@@ -101,12 +112,18 @@ def _in_worker(
         pass_on_log(live, on_log)
 
 
-def _time_stages(live: LiveSide, schedule: Schedule, found: Profile) -> None:
-    timed = live.call(
-        f"{_STAGES}:time_stages", steps=schedule.steps or _STEPS, synchronise=found.synchronised
-    )
+def _time_stages(live: LiveSide, found: Profile, steps: int, drain: bool = False) -> None:
+    timed = live.call(f"{_STAGES}:time_stages", steps=steps, synchronise=found.synchronised, drain=drain)
     found.stage_seconds = timed["seconds"]
     found.stage_outputs = timed["outputs"]
+
+
+def _steps_for_stages(found: Profile) -> int:
+    """A handful would miss the bursts in which a loader's workers deliver."""
+    steps = min(max(len(found.seconds), _FEWEST_STEPS), _MOST_STEPS)
+    if found.period and found.period.steps <= steps:
+        return steps - steps % found.period.steps
+    return steps
 
 
 def _trace(live: LiveSide, path: Path | None, found: Profile) -> None:
@@ -125,11 +142,14 @@ def _trace(live: LiveSide, path: Path | None, found: Profile) -> None:
         found.warnings.append(f"operators' rates are left out, as torch's trace is not valid JSON: {error}")
 
 
-def _syncs_of_all_stages(found: Profile) -> dict[str, int | float]:
-    total: Counter[str] = Counter()
-    for sites in found.stage_syncs.values():
-        total.update(sites)
-    return dict(total.most_common())
+def _count_syncs(live: LiveSide, found: Profile) -> None:
+    (rates,) = sync_rates.watch({live: steps_to_watch_for_syncs(live)}, f"{_STAGES}:count_syncs")
+    found.sync_steps = rates.steps
+    found.sync_sites = {}
+    for key, rate in rates.sites.items():
+        stage, site = json.loads(key)
+        found.stage_syncs.setdefault(stage, {})[site] = rate
+        found.sync_sites[site] = found.sync_sites.get(site, 0) + rate
 
 
 def profile(
@@ -140,16 +160,15 @@ def profile(
 
     def drive(live: LiveSide) -> None:
         live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
-        found.stage_syncs = live.call(f"{_STAGES}:count_syncs")
-        time_sides([live], dataclasses.replace(schedule, steps=schedule.steps or _STEPS))
+        _count_syncs(live, found)
+        time_sides([live], schedule)
         live.worker.group.resume()
-        _time_stages(live, schedule, found)
+        _time_stages(live, found, schedule.steps or _steps_for_stages(found), drain=live.has_helpers)
         summarize([live])
         live.worker.group.resume()
         found.diagnosis = diagnosing.of_steps(live, synchronise=False)
         _trace(live, trace, found)
         found.diagnosis.loader = diagnosing.of_loader(live)
-        found.sync_sites = _syncs_of_all_stages(found)
 
     if found.status == "ok":
         _in_worker(side, schedule, found, drive)
@@ -163,7 +182,7 @@ def stages_only(side: Side, schedule: Schedule, untimed_steps: int, on_log: List
     def drive(live: LiveSide) -> None:
         for _ in range(untimed_steps):  # one by one, as a warm-up keeps only its first outputs
             found.outputs += live.call("warm_up", steps=0)["outputs"]
-        _time_stages(live, schedule, found)
+        _time_stages(live, found, schedule.steps or _FEWEST_STEPS)
 
     _in_worker(side, schedule, found, drive, on_log)
     return found

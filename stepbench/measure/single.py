@@ -62,8 +62,12 @@ def warm_up(live: LiveSide, schedule: Schedule, on_phase: Listener) -> None:
         live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
 
 
+def steps_to_watch_for_syncs(live: LiveSide) -> int:
+    return live.steps_in(_SYNC_SHARE * seconds_for(live))
+
+
 def _count_syncs(sides: Sequence[LiveSide], schedule: Schedule) -> None:
-    steps = {live: live.steps_in(_SYNC_SHARE * seconds_for(live)) for live in sides}
+    steps = {live: steps_to_watch_for_syncs(live) for live in sides}
     if schedule.frugal:
         steps = dict.fromkeys(sides, 1)
     for live, rates in zip(sides, sync_rates.watch(steps), strict=True):

@@ -36,16 +36,16 @@ def from_counts(by_step: dict[str, list[int]], steps: int) -> SyncRates:
     return SyncRates(dict(sorted(rates.items(), key=lambda item: -item[1])), steps, once)
 
 
-def _count(steps: Mapping[LiveSide, int]) -> list[SyncRates]:
-    counts = ask_each("count_syncs", {live: {"steps": count} for live, count in steps.items()})
+def _count(steps: Mapping[LiveSide, int], method: str) -> list[SyncRates]:
+    counts = ask_each(method, {live: {"steps": count} for live, count in steps.items()})
     taken = [int(min(count, live.worker.longest_run)) for live, count in steps.items()]
     return [from_counts(*both) for both in zip(counts, taken, strict=True)]
 
 
-def watch(steps: Mapping[LiveSide, int]) -> list[SyncRates]:
+def watch(steps: Mapping[LiveSide, int], method: str = "count_syncs") -> list[SyncRates]:
     """So many steps of each side, and more of them if any line's rate is still unknown."""
     steps = {live: min(count, _MOST_STEPS) for live, count in steps.items()}
-    found = _count(steps)
+    found = _count(steps, method)
     if any(rates.seen_once for rates in found):
-        return _count({live: count * _LONGER for live, count in steps.items()})
+        return _count({live: count * _LONGER for live, count in steps.items()}, method)
     return found

@@ -9,8 +9,8 @@ from stepbench.process.tree import ProcessTree
 
 FEWEST_STEPS = 4
 # Some calls take each step that they are asked for twice, and one more in between.
-_STEPS_TAKEN = {"count_syncs": 2, "count_operators": 2}
-_WITHOUT_A_COUNT = ("stages:count_syncs", "stages:trace_step", "stages:time_stages")
+_STEPS_TAKEN = {"count_syncs": 2, "stepbench.worker.stages:count_syncs": 2, "count_operators": 2}
+_WITHOUT_A_COUNT = ("stages:trace_step", "stages:time_stages")
 
 
 class ScriptWorker:

@@ -11,17 +11,19 @@ from stepbench.report import diagnosis_views, html, run_table
 Table = tuple[list[str], list[list[str]]]
 _UNMARKED = "(unmarked)"
 _LONGEST_NAME = 80
+_RARE_SHARE_TO_NAME = 0.03
 
 
 def _stages(profile: Profile) -> dict[str, float]:
-    medians = {name: statistics.median(seconds) for name, seconds in profile.stage_seconds.items()}
+    average = statistics.fmean if profile.timing == "stretches" else statistics.median
+    stages = {name: average(seconds) for name, seconds in profile.stage_seconds.items()}
     # The instant before the first mark is no stage.
     idle = _UNMARKED not in profile.stage_syncs and _UNMARKED not in profile.stage_issued
-    if idle and medians.get(_UNMARKED, 0) < 0.01 * sum(medians.values()):
-        medians.pop(_UNMARKED, None)
-    if REST in medians:
-        return {phase: medians[phase] for phase in PHASES if phase in medians} | medians
-    return medians
+    if idle and stages.get(_UNMARKED, 0) < 0.01 * sum(stages.values()):
+        stages.pop(_UNMARKED, None)
+    if REST in stages:
+        return {phase: stages[phase] for phase in PHASES if phase in stages} | stages
+    return stages
 
 
 def _stage_table(profile: Profile, issued: str) -> Table:
@@ -109,11 +111,15 @@ def _how_it_was_timed(profile: Profile) -> list[str]:
 def remarks(profile: Profile) -> list[str]:
     found = [*diagnosis_views.verdict(profile), *_how_it_was_timed(profile)]
     step = profile.step_seconds
+    if step and profile.rare_seconds > _RARE_SHARE_TO_NAME * step:
+        rare = units.duration(profile.rare_seconds)
+        found.append(f"Rare slow steps, such as evaluations, add {rare} to that. The bound leaves them out.")
     if profile.gpu_busy_seconds is not None and step:
+        step -= profile.rare_seconds
         idle = max(step - profile.gpu_busy_seconds, 0)
         busy = units.duration(profile.gpu_busy_seconds)
         share = f"{idle / step:.0%}"
-        found.append(f"Of that the GPU is busy for {busy} and idle for {units.duration(idle)} ({share}).")
+        found.append(f"In a step the GPU is busy for {busy} and idle for {units.duration(idle)} ({share}).")
     if set(profile.stage_seconds) in ({_UNMARKED}, {REST}):
         found.append('No phase was found in this step: call ctx.mark("forward") and so on where each starts.')
     return found + run_table.extras(profile)

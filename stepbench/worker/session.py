@@ -145,16 +145,18 @@ class Session:
         for _ in range(int(min(steps, self.steps_left))):
             yield from self.advance()
 
-    def _counted_step(self) -> Steps[object]:
+    def counted_step(self) -> Steps[object]:
         yield
         self.steps_done += 1
         return None
 
-    def count_syncs(self, steps: int, key: Callable[[str], Any] = str) -> Steps[dict[Any, list[int]]]:
+    def count_syncs(
+        self, steps: int, key: Callable[[str], Any] = str, step: OneStep | None = None
+    ) -> Steps[dict[Any, list[int]]]:
         """For each source line that syncs, how often it does in each of the next steps."""
         has_model = self.device.type == "cuda" or bool(live(torch.nn.Parameter))
         return syncs.by_step(
-            self._counted_step,
+            step or self.counted_step,
             steps,
             self.device,
             self.checkout.top,
@@ -187,7 +189,7 @@ class Session:
         """A script is held inside its optimiser's `record_function`. If that was opened under one profiler
         and closes under the next, torch writes to freed memory."""
         if self.side.script:
-            yield from self._counted_step()
+            yield from self.counted_step()
 
     def count_operators(self, steps: int = 1) -> Steps[dict[str, Any]]:
         """One step's counts and each operator's least time. Call it last: profiling slows later steps."""
@@ -196,7 +198,7 @@ class Session:
             if number:
                 yield from self._between_profiles()
             events = yield from trace.record_training(
-                self._counted_step, self.device, prefetch.has_threads(), self._between_profiles
+                self.counted_step, self.device, prefetch.has_threads(), self._between_profiles
             )
             if events is None:
                 return {"counts": {}, "seconds": {}}

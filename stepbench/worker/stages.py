@@ -2,6 +2,8 @@
 
 import bisect
 import contextlib
+import json
+import math
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -15,6 +17,7 @@ from stepbench.core.diagnosis import COMMUNICATION, COPIES, DATA, REST
 from stepbench.worker import phases, trace
 from stepbench.worker.session import Session
 from stepbench.worker.stepping import Steps
+from stepbench.worker.stretch import Length
 from stepbench.worker.timer import synchronize
 
 UNMARKED = "(unmarked)"
@@ -88,10 +91,14 @@ def _marking(session: Session) -> contextlib.AbstractContextManager[None]:
     return phases.followed(phases.Marking(session.marks), session.checkout)
 
 
-def time_stages(session: Session, steps: int, synchronise: bool) -> Steps[dict[str, Any]]:
+def time_stages(
+    session: Session, steps: int, synchronise: bool, drain: bool = False
+) -> Steps[dict[str, Any]]:
     marks = session.marks
 
     def work() -> Steps[list[tuple[dict[str, float], Any]]]:
+        if drain and math.isinf(session.steps_left):
+            yield from session.stretch(Length(1), drain=True)
         taken = []
         for _ in range(int(min(steps, session.steps_left))):
             taken.append((yield from marks.timed(session)))
@@ -106,16 +113,16 @@ def time_stages(session: Session, steps: int, synchronise: bool) -> Steps[dict[s
     return {"seconds": {name: [step.get(name, 0) for step in timed] for name in names}, "outputs": outputs}
 
 
-def count_syncs(session: Session) -> Steps[dict[str, dict[str, int]]]:
-    """By stage, then by source line."""
+def count_syncs(session: Session, steps: int) -> Steps[dict[str, list[int]]]:
+    """As the session's, but by the JSON of each stage and source line."""
     marks = session.marks
-    marks(None)
+
+    def step() -> Steps[object]:
+        marks(None)
+        return (yield from session.counted_step())
+
     with _marking(session):
-        counts = yield from session.count_syncs(1, key=lambda site: (marks.stage, site))
-    found: dict[str, dict[str, int]] = defaultdict(dict)
-    for (stage, site), (count,) in counts.items():
-        found[stage][site] = count
-    return found
+        return (yield from session.count_syncs(steps, lambda site: json.dumps([marks.stage, site]), step))
 
 
 def _busy_seconds(events: Iterable[trace.Event]) -> float:

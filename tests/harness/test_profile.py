@@ -1,4 +1,5 @@
 import json
+import re
 import statistics
 
 import pytest
@@ -17,6 +18,24 @@ SUITE = """
             y = (x @ x.T).sum()
             ctx.mark("log")
             return y.item()
+        return stepbench.Step(step)
+"""
+UNEVEN = """
+    import itertools, time, torch, stepbench
+
+    @stepbench.benchmark(warmup=7)
+    def train(ctx):
+        x, steps = torch.ones(1), itertools.count()
+        def step():
+            number = next(steps)
+            ctx.mark("data")
+            time.sleep(0.1 if number % 8 == 0 else 0)  # as when eight workers deliver at once
+            ctx.mark("forward")
+            time.sleep(0.002)
+            ctx.mark('the "log"')
+            if number % 5 == 0:
+                x.item()
+            return x + 1
         return stepbench.Step(step)
 """
 
@@ -40,17 +59,20 @@ def test_each_stage_gets_its_time_syncs_and_operators(workspace):
     assert [point.value for point in scalars] == pytest.approx(profile["stage_seconds"]["data"])
 
 
-def test_a_stage_may_have_any_name(workspace):
-    workspace.write({"suites/toy.py": SUITE.replace('"log"', """'the "log"'""")})
-    code, _, found = workspace.record("profile", "toy", "--device", "cpu", "--steps", 1)
-    assert code == 0
-    assert 'the "log"' in found["toy/train"]["stage_seconds"]
+def test_what_only_some_steps_do_is_in_its_stage_which_may_have_any_name(workspace):
+    workspace.write({"suites/toy.py": UNEVEN})
+    code, output, found = workspace.record("profile", "toy", "--device", "cpu")
+    profile = found["toy/train"]
+    assert (code, profile["bound"]) == (0, "input")
+    assert profile["stage_syncs"] == {'the "log"': {"suites/toy.py:15": 0.2}}
+    assert float(re.search(r"^data .* ([\d.]+)%", output, re.MULTILINE)[1]) > 60
+    assert "Rare slow steps" not in output
 
 
 def test_the_naive_table_is_labelled(workspace):
     workspace.write({"suites/toy.py": SUITE})
     _, output, found = workspace.record(
-        "profile", "toy", "-u", "profile_sync=False", "--html", "../page.html"
+        "profile", "toy", "--steps", 4, "-u", "profile_sync=False", "--html", "../page.html"
     )
     assert not found["toy/train"]["synchronised"]
     assert "NAIVE" in output

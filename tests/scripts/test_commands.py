@@ -59,7 +59,7 @@ def test_a_profile_needs_no_marks(workspace, training):
         data = iter(torch.utils.data.DataLoader(Slow(), batch_size=None))
     """
     workspace.write({"train.py": training("model(next(data)).sum().backward(); update()", before)})
-    code, output, results = workspace.record("profile", "--warmup", 4, script=TRAIN)
+    code, output, results = workspace.record("profile", "--warmup", 4, "--steps", 10, script=TRAIN)
     stages = results["script"]["stage_seconds"]
     assert code == 0, output
     assert {"forward", "backward", "optimiser"} < set(stages)

@@ -42,7 +42,9 @@ UNDER_AUTOCAST = """
 
 
 def profiled(workspace):
-    code, output, results = workspace.record("profile", "--warmup", 4, script=[sys.executable, "train.py"])
+    code, output, results = workspace.record(
+        "profile", "--warmup", 4, "--steps", 10, script=[sys.executable, "train.py"]
+    )
     assert code == 0, output
     return output, results["script"]
 

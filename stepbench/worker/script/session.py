@@ -134,7 +134,7 @@ class ScriptSession(Session):
         if items is None or items.varies or self.steps_left < _RECOUNTS:
             return {}
         for _ in range(_RECOUNTS):
-            growth = yield from self._opening.growth(self._counted_step, items.unit)
+            growth = yield from self._opening.growth(self.counted_step, items.unit)
             if not growth or math.isclose(growth, 1, rel_tol=_SAME_ITEMS):
                 return {}
         self._warn(
