@@ -1,5 +1,6 @@
 """Where a step's time goes, by stage, and what holds it back."""
 
+import dataclasses
 import json
 import statistics
 from collections.abc import Callable
@@ -142,8 +143,8 @@ def _trace(live: LiveSide, path: Path | None, found: Profile) -> None:
         found.warnings.append(f"operators' rates are left out, as torch's trace is not valid JSON: {error}")
 
 
-def _count_syncs(live: LiveSide, found: Profile) -> None:
-    (rates,) = sync_rates.watch({live: steps_to_watch_for_syncs(live)}, f"{_STAGES}:count_syncs")
+def _count_syncs(live: LiveSide, found: Profile, steps: int) -> None:
+    (rates,) = sync_rates.watch({live: steps}, f"{_STAGES}:count_syncs")
     found.sync_steps = rates.steps
     found.sync_sites = {}
     for key, rate in rates.sites.items():
@@ -152,27 +153,42 @@ def _count_syncs(live: LiveSide, found: Profile) -> None:
         found.sync_sites[site] = found.sync_sites.get(site, 0) + rate
 
 
-def profile(
-    side: Side, entry: Entry, schedule: Schedule, synchronise: bool = True, trace: Path | None = None
-) -> Profile:
-    """A failure comes back in the status. `trace` is where a Perfetto trace goes."""
+def _profile(side: Side, entry: Entry, schedule: Schedule, synchronise: bool, trace: Path | None) -> Profile:
     found = Profile(**vars(blank(side, entry)), synchronised=synchronise)
 
     def drive(live: LiveSide) -> None:
         live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
-        _count_syncs(live, found)
+        _count_syncs(live, found, 1 if schedule.frugal else steps_to_watch_for_syncs(live))
         time_sides([live], schedule)
         live.worker.group.resume()
-        _time_stages(live, found, schedule.steps or _steps_for_stages(found), drain=live.has_helpers)
+        drain = live.has_helpers and not schedule.frugal
+        _time_stages(live, found, schedule.steps or _steps_for_stages(found), drain)
         summarize([live])
         live.worker.group.resume()
-        found.diagnosis = diagnosing.of_steps(live, synchronise=False)
+        if not schedule.frugal:
+            found.diagnosis = diagnosing.of_steps(live, synchronise=False)
         _trace(live, trace, found)
-        found.diagnosis.loader = diagnosing.of_loader(live)
+        if found.diagnosis:
+            found.diagnosis.loader = diagnosing.of_loader(live)
 
     if found.status == "ok":
         _in_worker(side, schedule, found, drive)
     return found
+
+
+def profile(
+    side: Side, entry: Entry, schedule: Schedule, synchronise: bool = True, trace: Path | None = None
+) -> Profile:
+    """A failure comes back in the status. `trace` is where a Perfetto trace goes."""
+    found = _profile(side, entry, schedule, synchronise, trace)
+    may_have_run_out = found.failure == "error" and found.first_step_seconds is not None and not side.script
+    if not may_have_run_out:
+        return found
+    few_steps = dataclasses.replace(schedule, steps=schedule.steps or _FEWEST_STEPS, frugal=True)
+    again = _profile(side, entry, few_steps, synchronise, trace)
+    if again.status == "ok":
+        again.warnings.append(f"from a few steps and with no diagnosis, as more steps gave {found.reason}")
+    return again
 
 
 def stages_only(side: Side, schedule: Schedule, untimed_steps: int, on_log: Listener) -> Profile:

@@ -69,6 +69,14 @@ def test_what_only_some_steps_do_is_in_its_stage_which_may_have_any_name(workspa
     assert "Rare slow steps" not in output
 
 
+def test_a_suite_with_data_for_thirty_steps_has_a_profile(workspace):
+    limited = SUITE.replace("def step():", "def step(batches=iter(range(30))):")
+    workspace.write({"suites/toy.py": limited.replace("time.sleep(0.02)", "next(batches)")})
+    code, output, found = workspace.record("profile", "toy", "--device", "cpu")
+    assert (code, len(found["toy/train"]["stage_seconds"]["data"])) == (0, 10), output
+    assert "as more steps gave StopIteration" in output
+
+
 def test_the_naive_table_is_labelled(workspace):
     workspace.write({"suites/toy.py": SUITE})
     _, output, found = workspace.record(
