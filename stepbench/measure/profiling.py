@@ -12,12 +12,12 @@ from stepbench.core import files, stalls
 from stepbench.core.diagnosis import DATA, Diagnosis
 from stepbench.core.record import Result
 from stepbench.core.side import Side
-from stepbench.measure import diagnosing, sync_rates
+from stepbench.measure import diagnosing, single, sync_rates
 from stepbench.measure.bound import Bound, Split
 from stepbench.measure.catalog import Entry
 from stepbench.measure.live import Failed, LiveSide, summarize
 from stepbench.measure.roofline import Work, heaviest_work
-from stepbench.measure.single import Listener, blank, note_failure, pass_on_log, steps_to_watch_for_syncs
+from stepbench.measure.single import Listener, blank, note_failure, pass_on_log
 from stepbench.measure.timing import Schedule, time_sides
 from stepbench.process.launcher import start_worker
 
@@ -158,7 +158,7 @@ def _profile(side: Side, entry: Entry, schedule: Schedule, synchronise: bool, tr
 
     def drive(live: LiveSide) -> None:
         live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
-        _count_syncs(live, found, 1 if schedule.frugal else steps_to_watch_for_syncs(live))
+        _count_syncs(live, found, single.steps_to_watch_for_syncs(live, schedule))
         time_sides([live], schedule)
         live.worker.group.resume()
         drain = live.has_helpers and not schedule.frugal
@@ -181,8 +181,7 @@ def profile(
 ) -> Profile:
     """A failure comes back in the status. `trace` is where a Perfetto trace goes."""
     found = _profile(side, entry, schedule, synchronise, trace)
-    may_have_run_out = found.failure == "error" and found.first_step_seconds is not None and not side.script
-    if not may_have_run_out:
+    if not single.is_a_warm_suites_error(side, found, found.failure):
         return found
     few_steps = dataclasses.replace(schedule, steps=schedule.steps or _FEWEST_STEPS, frugal=True)
     again = _profile(side, entry, few_steps, synchronise, trace)

@@ -62,14 +62,14 @@ def warm_up(live: LiveSide, schedule: Schedule, on_phase: Listener) -> None:
         live.note_warm_up(live.call("warm_up", steps=schedule.warmup))
 
 
-def steps_to_watch_for_syncs(live: LiveSide) -> int:
+def steps_to_watch_for_syncs(live: LiveSide, schedule: Schedule) -> int:
+    if schedule.frugal:
+        return 1
     return live.steps_in(_SYNC_SHARE * seconds_for(live))
 
 
 def _count_syncs(sides: Sequence[LiveSide], schedule: Schedule) -> None:
-    steps = {live: steps_to_watch_for_syncs(live) for live in sides}
-    if schedule.frugal:
-        steps = dict.fromkeys(sides, 1)
+    steps = {live: steps_to_watch_for_syncs(live, schedule) for live in sides}
     for live, rates in zip(sides, sync_rates.watch(steps), strict=True):
         live.result.sync_sites = rates.sites
         live.result.sync_steps = rates.steps
@@ -109,11 +109,15 @@ def pass_on_log(live: LiveSide, on_log: Listener | None) -> None:
         on_log(live.worker.log(limit=KEPT_BYTES))
 
 
+def is_a_warm_suites_error(side: Side, result: Result, failure: str | None) -> bool:
+    """As when its data runs out. A script that ends is started again."""
+    return not side.script and result.first_step_seconds is not None and failure == "error"
+
+
 def may_have_run_out(failed: Failed, schedule: Schedule) -> bool:
     """With `--steps`, a benchmark may have data or a schedule for few steps more than those."""
-    was_warm = failed.side.result.first_step_seconds is not None
-    is_counted = bool(schedule.steps) and not schedule.frugal and not failed.side.side.script
-    return is_counted and was_warm and failed.error.kind == "error"
+    is_counted = bool(schedule.steps) and not schedule.frugal
+    return is_counted and is_a_warm_suites_error(failed.side.side, failed.side.result, failed.error.kind)
 
 
 def measure(

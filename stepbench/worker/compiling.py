@@ -66,23 +66,26 @@ def _triton_tuners() -> list[Any]:
     return live(tuner) if tuner else []
 
 
+def _torch_is_set_to_tune() -> bool:
+    return torch.backends.cudnn.benchmark or (torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled())
+
+
 def tunes_kernels() -> bool:
     """Whether this process has chosen kernels by timing them, in a way that the next one would repeat.
 
     What torch.compile chooses is cached on disk.
     """
-    if torch.backends.cudnn.benchmark or (torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()):
-        return True
-    return any(tuner.cache for tuner in _triton_tuners())
+    return _torch_is_set_to_tune() or any(tuner.cache for tuner in _triton_tuners())
 
 
 def may_compile_beside_others() -> bool:
     """Whether Inductor is set to compile a step that shows no sign of choosing kernels by their time."""
-    if "torch._dynamo" not in sys.modules:
+    if "torch._dynamo" not in sys.modules or _torch_is_set_to_tune():
         return False
     backends = live(torch._TorchCompileInductorWrapper)
-    tunes = tunes_kernels() or _triton_tuners() or any(each.config.get("max_autotune") for each in backends)
-    return bool(backends) and not tunes
+    if not backends or any(each.config.get("max_autotune") for each in backends):
+        return False
+    return not _triton_tuners()
 
 
 def unused_compilation() -> list[str]:
