@@ -64,6 +64,7 @@ def test_what_only_some_steps_do_is_in_its_stage_which_may_have_any_name(workspa
     code, output, found = workspace.record("profile", "toy", "--device", "cpu")
     profile = found["toy/train"]
     assert (code, profile["bound"]) == (0, "input")
+    assert 'the "log"' in profile["stage_seconds"]
     assert profile["stage_syncs"] == {'the "log"': {"suites/toy.py:15": 0.2}}
     assert float(re.search(r"^data .* ([\d.]+)%", output, re.MULTILINE)[1]) > 60
     assert "Rare slow steps" not in output
@@ -80,7 +81,7 @@ def test_a_suite_with_data_for_thirty_steps_has_a_profile(workspace):
 def test_the_naive_table_is_labelled(workspace):
     workspace.write({"suites/toy.py": SUITE})
     _, output, found = workspace.record(
-        "profile", "toy", "--steps", 4, "-u", "profile_sync=False", "--html", "../page.html"
+        "profile", "toy", "--steps", 1, "-u", "profile_sync=False", "--html", "../page.html"
     )
     assert not found["toy/train"]["synchronised"]
     assert "NAIVE" in output

@@ -202,9 +202,7 @@ def test_compiling_while_timed_is_an_error(workspace):
             return stepbench.Step(lambda: total(torch.ones(next(sizes))))
     """
     workspace.write({"suites/toy.py": suite})
-    steady, recompiles, gives_up = workspace.record("run", "--device", "cpu", "--steps", 6, "--pairs", 1)[
-        2
-    ].values()
+    steady, recompiles, gives_up = workspace.record("run", "--device", "cpu", "--steps", 6)[2].values()
     assert (steady["status"], steady["syncs"]) == ("ok", 1)
     assert "recompiled during timing" in recompiles["reason"]
     assert "size mismatch" in recompiles["reason"]
