@@ -2,12 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 from stepbench.core.record import Result
 from stepbench.measure.catalog import Catalog, Entry
 
 _MICRO_BATCH = "micro_batch"
 _ACCUM = "accum"
+
+
+class DoesNotFit(Exception):
+    """A variant ran out of memory by itself, so it is no use measuring the others at that size."""
 
 
 def _default_split(catalog: Catalog, entry: Entry) -> tuple[int, int] | None:
@@ -30,23 +35,24 @@ def _smaller_splits(micro_batch: int, accum: int) -> Iterator[tuple[int, int]]:
             yield size, micro_batch * accum // size
 
 
-def _ran_out(results: Sequence[Result]) -> bool:
-    return any(result.failure == "memory" for result in results)
-
-
 def measure_what_fits(
-    catalog: Catalog, entries: Sequence[Entry], measure: Callable[[Catalog], list[Result]]
+    catalog: Catalog, entries: Sequence[Entry], measure: Callable[[Catalog, bool], list[Result]]
 ) -> list[Result]:
-    """`entries` are one benchmark's variants. All take the same split, so that their speed-ups still hold."""
-    at_default = measure(catalog)
+    """`entries` are one benchmark's variants. All take the same split, so that their speed-ups still hold.
+
+    `measure` is told whether it may give up, by raising `DoesNotFit`.
+    """
     default = _default_split(catalog, entries[0])
-    if default is None or not _ran_out(at_default):
-        return at_default
+    if default is None or default[0] == 1:
+        return measure(catalog, False)
+    with suppress(DoesNotFit):
+        return measure(catalog, True)
     for size, accum in _smaller_splits(*default):
         options = {**catalog.template.options, _MICRO_BATCH: str(size), _ACCUM: str(accum)}
         template = dataclasses.replace(catalog.template, options=options)
-        results = measure(dataclasses.replace(catalog, template=template))
-        if _ran_out(results):
+        try:
+            results = measure(dataclasses.replace(catalog, template=template), True)
+        except DoesNotFit:
             continue
         for result in results:
             if result.status == "ok":
@@ -55,4 +61,4 @@ def measure_what_fits(
                     f"-u {_MICRO_BATCH}={size} -u {_ACCUM}={accum}"
                 )
         return results
-    return at_default
+    return measure(catalog, False)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from stepbench.compare import room
+from stepbench.compare.fitting import DoesNotFit
 from stepbench.measure import single
 from stepbench.measure.live import Failed, LiveSide
 from stepbench.measure.single import Listener
@@ -25,6 +26,7 @@ class Readying:
     on_start: Listener
     on_phase: Listener
     on_log: Listener | None
+    may_give_up: bool = False
     failures: list[Failed] = field(default_factory=list)
 
     @contextmanager
@@ -38,6 +40,9 @@ class Readying:
 
     def _left_of(self, sides: Sequence[LiveSide]) -> list[LiveSide]:
         return [live for live in sides if all(failed.side is not live for failed in self.failures)]
+
+    def _ran_out_of_memory(self, live: LiveSide) -> bool:
+        return any(failed.side is live and failed.error.kind == "memory" for failed in self.failures)
 
     def _warm_up_together(self, sides: Sequence[LiveSide]) -> None:
         self.on_start(", ".join(live.result.name for live in sides))
@@ -71,6 +76,9 @@ class Readying:
                     compiling.append(live)
                 else:
                     single.warm_up(live, self.schedule, self.on_phase)
+            # Only the first has the memory to itself.
+            if self.may_give_up and live is sides[0] and self._ran_out_of_memory(live):
+                raise DoesNotFit
         waiting = iter(compiling)
         while batch := list(itertools.islice(waiting, room.compiles_at_once())):
             self._warm_up_together(batch)

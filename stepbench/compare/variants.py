@@ -61,21 +61,23 @@ class Run:
     on_start: Listener = single.ignore
     on_phase: Listener = single.ignore
     on_log: Listener | None = None
+    may_give_up: bool = False
+    """Whether a variant that does not fit in memory raises `DoesNotFit`."""
 
     def _start(
-        self, sides: Sequence[LiveSide], launcher: Launcher, stack: ExitStack
+        self, sides: Sequence[LiveSide], launcher: Launcher, stack: ExitStack, *, may_give_up: bool = False
     ) -> tuple[list[LiveSide], list[Failed]]:
         """Those that are then ready, and the failures of the rest."""
         workers = launcher.start([live.side for live in sides], self.schedule.timeout)
         for live, worker in zip(sides, workers, strict=True):
             live.worker = worker
             stack.enter_context(worker)
-        readying = Readying(self.schedule, self.on_start, self.on_phase, self.on_log)
+        readying = Readying(self.schedule, self.on_start, self.on_phase, self.on_log, may_give_up)
         return readying.make_ready(sides), readying.failures
 
     def _first_pair(self, sides: Sequence[LiveSide], launcher: Launcher) -> list[Failed]:
         with ExitStack() as stack:
-            ready, failures = self._start(sides, launcher, stack)
+            ready, failures = self._start(sides, launcher, stack, may_give_up=self.may_give_up)
             stepping = [live for live in ready if live.result.value is None]
             try:
                 if stepping:
@@ -132,6 +134,8 @@ class Run:
                 live.result = single.measure(
                     live.side, self._entry(live), self.schedule, self.on_phase, self.on_log
                 )
+            if self.may_give_up and live.result.failure == "memory":
+                raise fitting.DoesNotFit
         paired = [live for live in sides if live.result.status == "ok" and live.result.turns]
         more = (self.pairs or sequential.FEWEST_PAIRS) - 1
         if paired and (self.pairs or more * seconds <= spare):
@@ -145,8 +149,9 @@ class Run:
         return results
 
     def _measure_what_fits(self, entries: Sequence[Entry], launcher: Launcher, spare: float) -> list[Result]:
-        def measure(catalog: Catalog) -> list[Result]:
-            return replace(self, catalog=catalog)._measure_group(entries, launcher, spare)
+        def measure(catalog: Catalog, may_give_up: bool) -> list[Result]:
+            run = replace(self, catalog=catalog, may_give_up=may_give_up)
+            return run._measure_group(entries, launcher, spare)
 
         return fitting.measure_what_fits(self.catalog, entries, measure)
 

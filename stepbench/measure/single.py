@@ -17,6 +17,7 @@ from stepbench.process.worker import WorkerError
 PHASES = ("setting up", "warming up", "timing", "counting")
 _SYNC_SHARE = 0.25  # of the timing's length
 _STEPS_TO_SEE_A_LEAK = 16
+_LONG_STEP_SECONDS = 1.0
 
 Listener = Callable[[str], None]
 
@@ -75,6 +76,12 @@ def _count_syncs(sides: Sequence[LiveSide], schedule: Schedule) -> None:
         live.result.sync_steps = rates.steps
 
 
+def _measure_energy(sides: Sequence[LiveSide], schedule: Schedule) -> None:
+    if not schedule.frugal:
+        for live in sides:
+            energy.measure(live)
+
+
 def _doubts(result: Result) -> list[str]:
     found = conditions.doubts(result.conditions) + stats.doubts(result.seconds, result.period)
     for place, growth in result.growth.items():
@@ -95,13 +102,14 @@ def time_and_count(sides: Sequence[LiveSide], schedule: Schedule, on_phase: List
         # A handful of steps cannot tell a leak from a queue that fills.
         if not schedule.frugal and len(live.result.seconds) >= _STEPS_TO_SEE_A_LEAK:
             live.result.growth = leaks.since(live, first, last)
-    if not schedule.frugal:
-        for live in sides:
-            energy.measure(live)
+    # Counting slows later steps by too little to matter to a long one, and may show its energy to be moot.
+    long_steps = [live for live in sides if live.pace > _LONG_STEP_SECONDS]
+    _measure_energy([live for live in sides if live not in long_steps], schedule)
     _count_syncs(sides, schedule)
     for live, found in zip(sides, ask_all(sides, "count_operators"), strict=True):
         live.result.counts = found["counts"]
         live.result.warnings += _doubts(live.result)
+    _measure_energy([live for live in long_steps if live.result.counts.get("kernels") != 0], schedule)
 
 
 def pass_on_log(live: LiveSide, on_log: Listener | None) -> None:
