@@ -61,6 +61,8 @@ def judged(one, **fields):
         (case(sync_sites={"m.py:1": 1}), "regression", "syncs"),
         (case(peak_bytes=106), "regression", "memory"),
         (case(peak_bytes=104), "pass", "memory"),
+        (case(peak_bytes=53 << 20, pairs=1), "inconclusive", "memory"),
+        (case(peak_bytes=200 << 20, pairs=1), "regression", "memory"),
         (case(growth={"card": 512_000}), "regression", "memory"),
     ],
 )

@@ -2,12 +2,14 @@
 
 import statistics
 
+from stepbench.compare.sequential import FEWEST_PAIRS
 from stepbench.core import units
 from stepbench.gate.checks.line import Line
 from stepbench.gate.record import Case
 from stepbench.measure.leaks import SMALLEST_LEAK
 
 _WORSE_THAN_BASE = 1.5  # where base leaks too
+_RESIDENT_SPREAD = 100 << 20  # two processes of one commit have peaked 53 MiB apart
 
 
 def _leaks(case: Case) -> tuple[list[str], list[str]]:
@@ -39,5 +41,10 @@ def check(case: Case) -> Line:
         return Line("memory", "regression", f"a leak: {' and '.join(new_leaks)}; {text}", old_leaks)
     # A process's resident size varies a little, so every pair has to agree on the direction.
     always_more = all(pair.head.peak_bytes > pair.base.peak_bytes for pair in case.pairs)
-    grew = always_more and head > base * (1 + threshold)
-    return Line("memory", "regression" if grew else "pass", text, old_leaks)
+    excess = head - base * (1 + threshold)
+    if not (always_more and excess > 0):
+        return Line("memory", "pass", text, old_leaks)
+    is_resident_size = case.head.device.get("type") != "cuda"
+    if is_resident_size and len(case.pairs) < FEWEST_PAIRS and excess < _RESIDENT_SPREAD:
+        return Line("memory", "inconclusive", f"{text}; too few pairs to tell that from chance", old_leaks)
+    return Line("memory", "regression", text, old_leaks)
