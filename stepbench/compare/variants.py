@@ -8,7 +8,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from stepbench.compare import fitting, sequential
+from stepbench.compare import early_import, fitting, sequential
 from stepbench.compare.readying import Readying
 from stepbench.core.record import Result, SpeedUp
 from stepbench.measure import single
@@ -78,6 +78,10 @@ class Run:
     def _first_pair(self, sides: Sequence[LiveSide], launcher: Launcher) -> list[Failed]:
         with ExitStack() as stack:
             ready, failures = self._start(sides, launcher, stack, may_give_up=self.may_give_up)
+            if early_import.came_too_soon(launcher, ready):
+                stack.close()
+                launcher.stop_preloading(sides[0].side)
+                return self._first_pair_anew(sides, launcher)
             stepping = [live for live in ready if live.result.value is None]
             try:
                 if stepping:
@@ -90,10 +94,13 @@ class Run:
             for live in ready:
                 single.pass_on_log(live, self.on_log)
         if others:
-            for live in others:
-                live.result = blank(live.side, self._entry(live))
-            failures += self._first_pair(others, launcher)
+            failures += self._first_pair_anew(others, launcher)
         return failures
+
+    def _first_pair_anew(self, sides: Sequence[LiveSide], launcher: Launcher) -> list[Failed]:
+        for live in sides:
+            live.result = blank(live.side, self._entry(live))
+        return self._first_pair(sides, launcher)
 
     def _entry(self, live: LiveSide) -> Entry:
         return next(entry for entry in self.catalog.entries if entry.name == live.side.name)
@@ -161,6 +168,8 @@ class Run:
         spare = _SECONDS_FOR_MORE_PAIRS / max(sum(len(entries) > 1 for entries in groups), 1)
         # On a CPU the memory is the resident size, which a fork would understate.
         with Launcher(forks=self.catalog.template.device != "cpu") as launcher:
+            variants = [entry for entries in groups if len(entries) > 1 for entry in entries]
+            early_import.start(launcher, [self.catalog.side(entry) for entry in variants])
             for entries in groups:
                 yield self._measure_what_fits(entries, launcher, spare)
 

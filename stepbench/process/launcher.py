@@ -66,8 +66,8 @@ class Launcher(ExitStack):
 
     def preload(self, sides: Sequence[Side], imports: Sequence[dict[str, list[str]]]) -> None:
         """Let later workers of these sides start with the libraries that all of them imported alike."""
-        key = sides[0].name, _kind(sides[0])
-        if key in self._preloaded or len({_kind(side) for side in sides}) > 1:
+        keys = {(side.name, _kind(side)) for side in sides}
+        if keys & self._preloaded.keys() or len({_kind(side) for side in sides}) > 1:
             return
         in_step = zip(*(each["libraries"] for each in imports), strict=False)
         libraries = [names[0] for names in itertools.takewhile(lambda names: len(set(names)) == 1, in_step)]
@@ -75,12 +75,16 @@ class Launcher(ExitStack):
         server = self.server(sides[0])
         if server and libraries:
             preloaded = server.preloaded(libraries, own_packages, on_gpu=sides[0].device != "cpu")
-            self._preloaded[key] = self.enter_context(closing(preloaded))
+            self.enter_context(closing(preloaded))
+            self._preloaded |= dict.fromkeys(keys, preloaded)
+
+    def preloads(self, side: Side) -> bool:
+        server = self._preloaded.get((side.name, _kind(side)))
+        return bool(server and server.is_ready())
 
     def stop_preloading(self, side: Side) -> bool:
         """True if its workers had been starting with libraries, which may then be why one failed."""
-        server = self._preloaded.get((side.name, _kind(side)))
-        if not (server and server.is_ready()):
+        if not self.preloads(side):
             return False
-        server.close()
+        self._preloaded[side.name, _kind(side)].close()
         return True
