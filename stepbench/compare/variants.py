@@ -1,7 +1,6 @@
 """Measures the variants of a benchmark in turns, so that their speed-ups are free of the machine's drift."""
 
 import itertools
-import math
 import statistics
 import time
 from collections.abc import Generator, Sequence
@@ -10,7 +9,8 @@ from dataclasses import dataclass, replace
 
 from stepbench.compare import early_import, fitting, sequential
 from stepbench.compare.readying import Readying
-from stepbench.core.record import Result, SpeedUp
+from stepbench.compare.speed_up import speed_up
+from stepbench.core.record import Result
 from stepbench.measure import single
 from stepbench.measure.catalog import Catalog, Entry
 from stepbench.measure.live import Failed, LiveSide, ask_all
@@ -18,36 +18,9 @@ from stepbench.measure.single import Listener, blank, note_failure
 from stepbench.measure.timing import Schedule, time_sides
 from stepbench.process.launcher import Launcher
 
-_ALPHA = 0.05
 _SECONDS_FOR_MORE_PAIRS = 40  # of a whole run, shared among its benchmarks
 # These would go no differently in a worker that ran alone.
 _OWN_FAULTS = ("skip", "input", "timeout")
-
-
-def _within_one_pair(first: Result, other: Result) -> tuple[float, float] | None:
-    """From the turns. It allows for drift, and not for the speed that each process has of its own."""
-    assert first.mean and other.mean
-    ratios = [math.log(theirs / ours) for ours, theirs in zip(first.turns[0], other.turns[0], strict=True)]
-    # The ratio is of total times, and the turns say how far it may be off.
-    shift = math.log(other.mean / first.mean) - statistics.fmean(ratios)
-    return sequential.ratio_interval([ratio + shift for ratio in ratios], _ALPHA)
-
-
-def speed_up(first: Result, other: Result) -> SpeedUp | None:
-    """`other`'s items a second over `first`'s. None unless they were timed in turns."""
-    if not (first.turns and other.turns and first.mean and other.mean):
-        return None
-    later = zip(first.turns[1:], other.turns[1:], strict=True)
-    ratios = [math.log(other.mean / first.mean)]
-    ratios += [math.log(sum(theirs) / sum(ours)) for ours, theirs in later]
-    if len(ratios) >= sequential.FEWEST_PAIRS:
-        times = sequential.ratio_interval(ratios, _ALPHA)
-    else:
-        ratios = ratios[:1]
-        times = _within_one_pair(first, other)
-    work = (other.items or 1) / (first.items or 1)
-    interval = (work / times[1], work / times[0]) if times else None
-    return SpeedUp(first.name, work / math.exp(statistics.fmean(ratios)), interval, len(ratios))
 
 
 @dataclass

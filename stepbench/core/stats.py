@@ -40,18 +40,22 @@ def standard_error(samples: Sequence[float]) -> float:
     return statistics.stdev(parts) / math.sqrt(len(parts)) if len(parts) > 1 else math.inf
 
 
+def student_reach(values: Sequence[float], confidence: float = 0.95) -> float:
+    """How far their mean may be off, if they are independent and their number was fixed beforehand."""
+    from scipy.special import stdtrit  # slow to import
+
+    quantile = float(stdtrit(len(values) - 1, (1 + confidence) / 2))
+    return quantile * statistics.stdev(values) / math.sqrt(len(values))
+
+
 def mean_interval(
     samples: Sequence[float], period: int = 1, confidence: float = 0.95
 ) -> tuple[float, float] | None:
     """None for fewer than four steps, or fewer than two periods."""
-    from scipy.special import stdtrit  # slow to import
-
     parts = _part_means(samples, period)
     if len(samples) < 4 or len(parts) < 2:
         return None
-    reach = (
-        float(stdtrit(len(parts) - 1, (1 + confidence) / 2)) * statistics.stdev(parts) / math.sqrt(len(parts))
-    )
+    reach = student_reach(parts, confidence)
     mean = statistics.fmean(samples)
     return max(mean - reach, 0), mean + reach
 
