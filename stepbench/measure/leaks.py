@@ -26,14 +26,17 @@ def since(live: LiveSide, before: Reading, after: Reading) -> dict[str, int]:
     found = _growth(before, after)
     leaking = {place for place, growth in found.items() if growth >= SMALLEST_LEAK}
     slight = {place: round(growth) for place, growth in found.items() if 1 <= growth < SMALLEST_LEAK}
+    if not leaking:
+        return slight
     steps = max(live.steps_in(_CONFIRMING_SECONDS), _FEWEST_STEPS)
     if max(found.values()) >= _LARGE_LEAK:  # which may come in rare lumps
         steps = max(steps, after["steps"] - before["steps"])
-    readings = [after]
-    while leaking and len(readings) <= _CONFIRMATIONS:
-        with live.awake():
+    with live.awake():
+        # Not `after`: what the worker was asked since then may have taken memory, and is no step.
+        readings = [live.call("memory_in_use")]
+        while leaking and len(readings) <= _CONFIRMATIONS:
             live.call("take_steps", steps=steps)
             readings.append(live.call("memory_in_use"))
-        latest = _growth(*readings[-2:])
-        leaking = {place for place in leaking if latest[place] >= SMALLEST_LEAK}
-    return slight | {place: round(_growth(after, readings[-1])[place]) for place in sorted(leaking)}
+            latest = _growth(*readings[-2:])
+            leaking = {place for place in leaking if latest[place] >= SMALLEST_LEAK}
+    return slight | {place: round(_growth(readings[0], readings[-1])[place]) for place in sorted(leaking)}

@@ -38,3 +38,10 @@ def test_growth_has_to_go_on(held, expected):
     side = Growing(held)
     before, after = side.call("memory_in_use"), side.call("take_steps", steps=200)
     assert leaks.since(side, before, after) == expected
+
+
+def test_what_is_taken_between_steps_is_no_part_of_a_leak():
+    side = Growing(lambda step: 2_000 * step)
+    before, after = side.call("memory_in_use"), side.call("take_steps", steps=200)
+    side.held = lambda step: 2_000 * step + 30_000_000  # as when its metrics load a kernel
+    assert leaks.since(side, before, after) == {"host": 2_000}
