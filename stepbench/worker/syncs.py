@@ -34,8 +34,12 @@ _WORKER = str(Path(__file__).parent) + os.sep
 _HOST_CODE = (f"{_TORCH}optim/", "/torchvision/transforms/", "/torchvision/tv_tensors/")
 # So does all that a data loader calls, the project's dataset included.
 _LOADER_CODE = f"{_TORCH}utils/data/"
-# These check their arguments' values on a CPU alone.
-_CPU_CHECKS = ("one_hot", "multinomial")
+# These read a value on a CPU alone, mostly to check it.
+_CPU_READS = (
+    "one_hot", "multinomial", "_assert_async", "_assert_async.msg", "std.correction", "var.correction",
+)  # fmt: skip
+# So do the gradients of a whole tensor's extremes.
+_CPU_READS_BACKWARD = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
 
 Report = Callable[[str], None]
 
@@ -105,6 +109,9 @@ class _CpuWatch:
     def _counts(self, tensor: object) -> bool:
         if getattr(self._thread, "inside", False):
             return False
+        node = torch._C._current_autograd_node()
+        if node and node.name() in _CPU_READS_BACKWARD:
+            return False
         return tensor not in self.on_host and not _in_host_code()
 
     def _quietly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +151,7 @@ class _CpuWatch:
         stack.callback(library._destroy)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
-            for name in (*_OPERATORS, *_CPU_CHECKS):
+            for name in (*_OPERATORS, *_CPU_READS):
                 key, original = releases.cpu_kernel(name)
                 kernel = functools.partial(self._kernel, original, name in _OPERATORS)
                 library.impl(name, kept_eager(kernel), key, with_keyset=True)

@@ -33,6 +33,10 @@ ONE_SYNC = [
 NO_SYNC = [
     "x.to(x.device) * 2",
     "F.one_hot(x.long(), 9)",
+    "torch._assert_async(x[1])",
+    "torch._assert_async(x[1], 'it is zero')",
+    "x.std() + x.var()",
+    "x.clone().requires_grad_().max().backward()",
     "optimizer.step()",
     "[data[i : i + 8] for i in torch.randint(90, (16,))]",
     "torch.from_numpy(data).max().item()",
