@@ -23,6 +23,14 @@ _SECONDS_FOR_MORE_PAIRS = 40  # of a whole run, shared among its benchmarks
 _OWN_FAULTS = ("skip", "input", "timeout")
 
 
+def _counted_turns(result: Result) -> list[float]:
+    """Whole periods may have been counted, and the ratio of a pair is of what was counted."""
+    assert result.mean
+    turns = result.turns[0] if result.turns else [result.mean]
+    scale = result.mean / statistics.fmean(turns)
+    return [scale * seconds for seconds in turns]
+
+
 @dataclass
 class Run:
     """Measures a catalog, the variants of each benchmark together."""
@@ -78,25 +86,42 @@ class Run:
     def _entry(self, live: LiveSide) -> Entry:
         return next(entry for entry in self.catalog.entries if entry.name == live.side.name)
 
-    def _another_pair(self, sides: Sequence[LiveSide], launcher: Launcher) -> bool:
-        """False if it failed, which leaves the speed-ups with the pairs that they have."""
+    def _time_again(self, sides: Sequence[LiveSide], launcher: Launcher) -> list[list[float]] | None:
+        """The mean step time in each turn, of a fresh worker for each side. None if one failed."""
         fresh = [LiveSide(live.side, blank(live.side, self._entry(live))) for live in sides]
         with ExitStack() as stack:
             _, failures = self._start(fresh, launcher, stack)
             if failures:
-                return False
+                return None
             try:
                 ask_all(fresh, "memory_in_use")  # which collects the garbage of set-up
                 self.on_phase("timing")
                 time_sides(fresh, self.schedule)
             except Failed:
-                return False
-        for live, again in zip(sides, fresh, strict=True):
-            assert again.result.mean
-            # Whole periods may have been counted, and the ratio of a pair is of what was counted.
-            scale = again.result.mean / statistics.fmean(again.result.turns[0])
-            live.result.turns.append([scale * seconds for seconds in again.result.turns[0]])
-        return True
+                return None
+        return [_counted_turns(live.result) for live in fresh]
+
+    def _add_pairs(self, sides: Sequence[LiveSide], launcher: Launcher, count: int) -> None:
+        """A failure leaves the speed-ups with the pairs that they have."""
+        for number in range(count):
+            order = sides if number % 2 else sides[::-1]
+            timed = self._time_again(order, launcher)
+            if timed is None:
+                return
+            for live, turns in zip(order, timed, strict=True):
+                live.result.turns.append(turns)
+
+    def _add_pairs_apart(self, sides: Sequence[LiveSide], launcher: Launcher, count: int) -> None:
+        """For variants that cannot run together. Drift is then part of how the pairs differ."""
+        turns = {live: live.result.turns or [_counted_turns(live.result)] for live in sides}
+        for number in range(count):
+            for live in sides if number % 2 else sides[::-1]:
+                timed = self._time_again([live], launcher)
+                if timed is None:
+                    return
+                turns[live] = turns[live] + timed
+        for live in sides:
+            live.result.turns = turns[live]
 
     def _measure_group(self, entries: Sequence[Entry], launcher: Launcher, spare: float) -> list[Result]:
         start = time.monotonic()
@@ -116,17 +141,16 @@ class Run:
                 )
             if self.may_give_up and live.result.failure == "memory":
                 raise fitting.DoesNotFit
-        paired = [live for live in sides if live.result.status == "ok" and live.result.turns]
-        more = (self.pairs or sequential.FEWEST_PAIRS) - 1
-        if paired and (self.pairs or more * seconds <= spare):
-            for number in range(more):
-                if not self._another_pair(paired if number % 2 else paired[::-1], launcher):
-                    break
-        results = [live.result for live in sides]
-        timed = [result for result in results if result.mean]
-        for result in timed[1:]:
-            result.paired = speed_up(timed[0], result)
-        return results
+        timed = [live for live in sides if live.result.mean]
+        pairs = self.pairs or sequential.FEWEST_PAIRS
+        paired = [live for live in timed if live.result.turns]
+        if len(timed) > max(len(paired), 1) and (self.pairs or 0) >= sequential.FEWEST_PAIRS:
+            self._add_pairs_apart(timed, launcher, pairs - 1)
+        elif len(paired) > 1 and (self.pairs or (pairs - 1) * seconds <= spare):
+            self._add_pairs(paired, launcher, pairs - 1)
+        for live in timed[1:]:
+            live.result.paired = speed_up(timed[0].result, live.result)
+        return [live.result for live in sides]
 
     def _measure_what_fits(self, entries: Sequence[Entry], launcher: Launcher, spare: float) -> list[Result]:
         def measure(catalog: Catalog, may_give_up: bool) -> list[Result]:

@@ -48,7 +48,8 @@ def footnotes(results: Sequence[Result]) -> list[str]:
         apart = [result.name for result in timed[1:] if not result.paired]
         if apart and group[0].timing == "stretches":
             found.append(
-                f"{', '.join(apart)}: not timed in turns with the first, so the speed-up may have drifted"
+                f"{', '.join(apart)}: not timed in turns with the first, so the speed-up may have drifted, "
+                "which --pairs 4 allows for"
             )
     return found
 

@@ -117,12 +117,12 @@ def test_variants_take_turns_unless_they_cannot_run_together(workspace):
 
 def test_with_four_pairs_the_interval_is_over_processes(workspace):
     workspace.write({"suites/toy.py": VARIANTS})
-    _, output, results = workspace.record(
-        "run", "toy/drifting", "--device", "cpu", "--steps", 4, "--pairs", 4
-    )
-    quick = results["toy/drifting/quick"]
-    assert (quick["paired"]["pairs"], len(quick["turns"]), len(quick["seconds"])) == (4, 4, 4)
-    assert "*" not in output
+    _, output, results = workspace.record("run", "--device", "cpu", "--steps", 4, "--pairs", 4)
+    for name in ("toy/drifting/quick", "toy/exclusive/other"):
+        result = results[name]
+        assert (result["paired"]["pairs"], len(result["turns"]), len(result["seconds"])) == (4, 4, 4)
+    assert results["toy/exclusive/other"]["paired"]["ratio"] == pytest.approx(1, rel=0.3)
+    assert "*" not in output and "not timed in turns" not in output
 
 
 def test_a_fixed_number_of_steps_needs_little_more_data(workspace):
