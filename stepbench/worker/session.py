@@ -89,7 +89,8 @@ class Session:
         if self.device.type != "cuda":
             return slowdown.on_a_cpu(self.side.slowdown)
         if self._card_slowdown is None:
-            yield from self.stretch(Length(3, lead_in=1))  # for the pace with host and card overlapping
+            # For the pace with host and card overlapping. Few steps, as they add to a calibration's times.
+            yield from self.stretch(Length(at_least=1, at_most=3, seconds=0.1, lead_in=1))
             self._card_slowdown = slowdown.OnACard()
         return self._card_slowdown.slowed(self.side.slowdown * self.pace)
 
