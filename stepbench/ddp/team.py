@@ -194,6 +194,7 @@ def together(set_up: SetUp, ctx: Context[Any], shares: tuple[int, ...], timeout:
     return Step(
         run=team.step,
         items=first.items,
+        precision=first.step.precision,
         workload={**first.step.workload, "ranks": world},
         metrics=lambda: {"ranks": world, **team.metrics()},
         close=close,

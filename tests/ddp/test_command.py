@@ -235,6 +235,7 @@ def test_the_benchmarks_run_with_their_ranks_in_one_process_group(workspace):
     assert run.returncode == 0, output
     found = {entry["name"]: entry for entry in json.loads(path.read_text())["benchmarks"]}
     step, summed = found["ddp/step"], found["ddp/all_reduce"]
+    assert step["precision"] == "fp32"
     assert step["metrics"]["weight_spread"] == 0 and step["workload"]["ranks"] == 2
     assert (
         step["items"]
