@@ -16,6 +16,7 @@ from stepbench.process.worker import WorkerError
 MOST_STEPS = 5000  # of one worker, or microsecond steps would fill the record
 SETTLING_SECONDS = 0.3
 """A lead-in in which a card's clock also settles under the step's load."""
+_ON_ONE_THREAD = {"memory_in_use"}
 
 
 class Failed(Exception):
@@ -89,7 +90,8 @@ def would_share_cores(sides: Sequence[LiveSide]) -> bool:
 def ask_each(method: str, arguments: Mapping[LiveSide, Mapping[str, object]]) -> list[Any]:
     """Have paused sides do something that is not timed, at once where they can."""
     sides = list(arguments)
-    batches = [[live] for live in sides] if sides and would_share_cores(sides) else [sides]
+    in_turn = sides and method not in _ON_ONE_THREAD and would_share_cores(sides)
+    batches = [[live] for live in sides] if in_turn else [sides]
     answers = []
     for batch in batches:
         for live in batch:

@@ -93,15 +93,18 @@ def _doubts(result: Result) -> list[str]:
 def time_and_count(sides: Sequence[LiveSide], schedule: Schedule, on_phase: Listener) -> None:
     """For sides that are ready. Raises `Failed`."""
     on_phase("timing")
-    before = ask_all(sides, "memory_in_use")  # which also collects the garbage of set-up
+    # This also collects the garbage of set-up.
+    before = dict(zip(sides, ask_all(sides, "memory_in_use"), strict=True))
     time_sides(sides, schedule)
     on_phase("counting")
-    after = ask_all(sides, "memory_in_use")
+    # A handful of steps cannot tell a leak from a queue that fills.
+    watched = [
+        live for live in sides if len(live.result.seconds) >= _STEPS_TO_SEE_A_LEAK and not schedule.frugal
+    ]
+    after = ask_all(watched, "memory_in_use")
     summarize(sides)
-    for live, first, last in zip(sides, before, after, strict=True):
-        # A handful of steps cannot tell a leak from a queue that fills.
-        if not schedule.frugal and len(live.result.seconds) >= _STEPS_TO_SEE_A_LEAK:
-            live.result.growth = leaks.since(live, first, last)
+    for live, last in zip(watched, after, strict=True):
+        live.result.growth = leaks.since(live, before[live], last)
     # Counting slows later steps by too little to matter to a long one, and may show its energy to be moot.
     long_steps = [live for live in sides if live.pace > _LONG_STEP_SECONDS]
     _measure_energy([live for live in sides if live not in long_steps], schedule)
