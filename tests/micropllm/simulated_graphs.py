@@ -36,7 +36,8 @@ class Graph:
             if storage.data_ptr() not in self.before:
                 self.before[storage.data_ptr()] = storage, storage.clone()
         result = func(*args, **(kwargs or {}))
-        if func.namespace == "aten" and not func.is_view and torch.Tag.inplace_view not in func.tags:
+        is_view = func.is_view or torch.Tag.inplace_view in func.tags
+        if func.namespace in ("aten", "mkldnn") and not is_view:
             self.calls.append((func, *given, [tensor.detach() for tensor in tensors(result)]))
         return result
 

@@ -25,6 +25,21 @@ class Head:
         return losses
 
 
+class OneDnnHead(Head):
+    """For fp32 on a CPU. PyTorch's own products are MKL's, which took twice as long on an AMD EPYC."""
+
+    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor) -> Tensor:
+        logits = _one_dnn_linear(x, self._weight)
+        losses = self._ops.cross_entropy(logits, targets)
+        d_x.copy_(_one_dnn_linear(logits, self._weight.T))
+        self._ops.add_product(self.d_weight, logits.T, x)
+        return losses
+
+
+def _one_dnn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
 class Fp8Head(Head):
     """Every scale comes from the tensor in hand, so there is no history to save or to keep equal on ranks."""
 
@@ -40,3 +55,12 @@ class Fp8Head(Head):
         d_x.copy_(fp8.product(d_logits, weight))
         self.d_weight += fp8.product(d_logits.T, rounded)
         return losses
+
+
+def head_for(weight: Tensor, ops: ModuleType, *, in_fp8: bool) -> Head:
+    if in_fp8:
+        return Fp8Head(weight, ops)
+    has_one_dnn = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if weight.is_cpu and weight.dtype == torch.float32 and has_one_dnn:
+        return OneDnnHead(weight, ops)
+    return Head(weight, ops)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from models.micropllm.model import Config
-from models.micropllm.tuned.head import Fp8Head, Head
+from models.micropllm.tuned.head import head_for
 from models.micropllm.tuned.plain import IGNORED
 from models.micropllm.tuned.weights import BlockMatrices, Weights
 from models.runtime.training import Mark
@@ -58,7 +58,7 @@ class Pass:
     ) -> None:
         self.config, self.weights, self.ops = config, weights, ops
         self.blocks = weights.blocks[:depth]
-        self._kind_of_head = Fp8Head if fp8 else Head
+        self._fp8 = fp8
         self.saved: list[_Saved] = []
 
     def forward(self, inputs: Tensor, targets: Tensor, mark: Mark) -> Tensor:
@@ -92,7 +92,7 @@ class Pass:
     def _head(self, targets: Tensor) -> Tensor:
         """The mean loss. The summed loss's gradients are taken here too, while each chunk's logits exist."""
         self.d_normed = torch.empty_like(self.normed)
-        head = self._kind_of_head(self.weights.head.cast, self.ops)
+        head = head_for(self.weights.head.cast, self.ops, in_fp8=self._fp8)
         chunks = (t.split(HEAD_CHUNK) for t in (self.normed, targets, self.d_normed))
         losses = list(map(head.losses, *chunks))
         self.d_head = head.d_weight
