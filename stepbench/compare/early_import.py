@@ -15,7 +15,8 @@ _READ_ON_IMPORT = ("TORCH", "TRITON_")
 
 def _top_level_names(project: Project) -> list[str]:
     """All that may hide a library, as it is not yet known what the project imports."""
-    return [path.stem for pattern in ("*", "src/*") for path in project.root.glob(pattern)]
+    names = {path.stem for pattern in ("*", "src/*") for path in project.root.glob(pattern)}
+    return sorted(names - {"stepbench"})  # a worker runs this harness, whatever its project holds
 
 
 def start(launcher: Launcher, sides: Sequence[Side]) -> None:

@@ -28,6 +28,7 @@ SUITE = """
 
 
 def test_the_early_import_hides_no_variable_from_the_compiler(side, monkeypatch):
+    (side.project.root / "stepbench").mkdir()  # as in a clone of stepbench itself
     monkeypatch.setattr(variants, "Launcher", lambda forks: Launcher(forks=True))
     entries = [
         Entry(f"toy/{name}/{variant}", variant=variant) for name in ("first", "second") for variant in "ab"
