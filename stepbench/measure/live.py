@@ -16,7 +16,7 @@ from stepbench.process.worker import WorkerError
 MOST_STEPS = 5000  # of one worker, or microsecond steps would fill the record
 SETTLING_SECONDS = 0.3
 """A lead-in in which a card's clock also settles under the step's load."""
-_ON_ONE_THREAD = {"memory_in_use"}
+_ON_ONE_THREAD = {"memory_in_use"}  # calls that start no thread pool, so workers can share cores for them
 
 
 class Failed(Exception):

@@ -86,17 +86,18 @@ def test_the_critical_value_is_where_the_bayes_factor_reaches_one_over_alpha():
     assert sequential.ratio_interval([0.0, 0.1, 0.2], 0.05) is None
 
 
+def variant(turns):
+    return Result("a/b", seconds=turns[0], turns=turns)
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_variants_interval_over_four_pairs_is_neither_too_narrow_nor_too_wide(machine):
     rng = np.random.default_rng(0)
     held = 0
     for _ in range(RUNS):
         pairs = [simulated_pair(rng, 0.5, **MACHINES[machine]) for _ in range(4)]
-        first, other = (
-            Result(role, seconds=turns[0], turns=turns)
-            for role in ("base", "head")
-            for turns in [[getattr(pair, role).seconds for pair in pairs]]
-        )
+        first = variant([pair.base.seconds for pair in pairs])
+        other = variant([pair.head.seconds for pair in pairs])
         low, high = speed_up(first, other).interval
         held += low <= 2 <= high
     assert 0.92 < held / RUNS < 0.98
