@@ -127,6 +127,8 @@ def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypa
         launches += launches_of(lambda: portable.cross_entropy_to_fp8(logits, targets), monkeypatch)
     else:
         wanted -= {"_round_to_fp8", "_row_losses", "_gradient_in_fp8"}
+    if dtype == torch.float16:
+        wanted -= {"_split"}
     distinct = {
         (launch[0].fn, launch[2].get("TILE"), launch[2].get("num_warps")): launch for launch in launches
     }

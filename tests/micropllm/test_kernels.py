@@ -46,7 +46,7 @@ def kernels(monkeypatch):
 
 
 def mend_the_interpreter(monkeypatch):
-    """With a recent NumPy it cannot use a scalar as a loop's bound. Rounding up to FP8 loses its carry."""
+    """With a recent NumPy it cannot use a scalar as a loop's bound. Rounding up loses its carry."""
     from triton.runtime import interpreter
 
     patch_tensor = interpreter._patch_lang_tensor
@@ -55,12 +55,18 @@ def mend_the_interpreter(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def to_fp8(values, source, target, rounding):
-        dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[target.name]
-        return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy()
+    def convert(values, source, target, rounding):
+        types = {
+            "fp8e4nv": (torch.float8_e4m3fn, torch.uint8),
+            "fp8e5": (torch.float8_e5m2, torch.uint8),
+            "bf16": (torch.bfloat16, torch.uint16),
+            "fp32": (torch.float32, torch.uint32),
+        }
+        dtype, bits = types[target.name]
+        return torch.tensor(values).view(types[source.name][0]).to(dtype).view(bits).numpy()
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", with_index)
-    monkeypatch.setattr(interpreter, "_convert_float", to_fp8)
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
 def random(*shape, scale=1.0, dtype=LOW):
@@ -108,6 +114,52 @@ def test_norm_factor(kernels):
 def test_norm_backward(kernels):
     d_stream = random(37, 384, dtype=torch.float32)
     assert_like_plain(kernels, "norm_backward", random(37, 384), random(37, 384), factors(37), d_stream)
+
+
+def values_of(split):
+    from models.micropllm.tuned import portable
+
+    values = torch.zeros_like(split.copy, dtype=torch.float32)
+    portable.add_to_rows(values, torch.arange(len(values), device=DEVICE), split)
+    return values
+
+
+@gpu_or_interpreter
+def test_a_split_stream_keeps_15_bits_at_worst_and_what_is_not_finite(kernels):
+    from models.micropllm.tuned import portable
+
+    values = random(5, 70, dtype=torch.float32) * 10.0 ** torch.randint(-30, 30, (5, 70), device=DEVICE)
+    halfway, cards_nan = 1 + 2**-8, torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    values[0, :7] = torch.tensor([0, halfway, -halfway, 2 - 2**-20, torch.inf, -torch.inf, 0])
+    values[0, 6] = cards_nan
+    split = portable.start_stream(values, values.new_ones(5), torch.bfloat16)
+    torch.testing.assert_close(split.copy, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(values_of(split), values, rtol=2**-15, atol=0, equal_nan=True)
+
+
+@gpu_or_interpreter
+def test_split_streams_follow_those_in_fp32(kernels):
+    """A stream in bf16 alone would be 50 times further off than is allowed here."""
+    from models.micropllm.tuned import portable
+
+    def low(*shape):
+        return random(*shape, dtype=torch.bfloat16)
+
+    stream = random(7, 384, dtype=torch.float32)
+    split = portable.start_stream(stream, factors(7), torch.bfloat16)
+    for _ in range(8):
+        x, weight = low(7, 8), low(384, 8)
+        _, factor = portable.add_to_stream(split, x, weight)
+        assert_close(factor, portable.add_to_stream(stream, x, weight)[1])
+    assert_close(values_of(split) / factor[:, None], stream)
+    for ops in (kernels, portable):
+        d_split, d_stream = ops.zero_stream(low(7, 384)), torch.zeros_like(stream)
+        for _ in range(8):
+            arguments = low(7, 384), low(7, 384), factors(7)
+            assert_close(
+                ops.norm_backward(*arguments, d_split), ops.norm_backward(*arguments, d_stream).float()
+            )
+        assert_close(values_of(d_split), d_stream)
 
 
 @pytest.mark.gpu

@@ -66,16 +66,16 @@ class Pass:
         self.counted = _count_targets(targets, self.config.vocab_size)
         stream = self.weights.embedding.index_select(0, self.inputs)
         x, factor = self.ops.round_stream(stream, self.weights.head.cast.dtype)
+        stream = self.ops.start_stream(stream, factor, x.dtype)
         for block in self.blocks:
             x, factor = self._block(block, stream, x, factor)
-        # The head's products are the library's, which cannot apply the factor.
-        self.normed, self.factor = torch.mul(stream, factor[:, None], out=x), factor
+        self.normed, self.factor = self.ops.normalise(stream, x, factor), factor
         del stream  # memory peaks in the head
         mark("criterion")
         return self._head(targets.flatten())
 
     def _block(
-        self, block: BlockMatrices, stream: Tensor, x: Tensor, factor: Tensor
+        self, block: BlockMatrices, stream: object, x: Tensor, factor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Updates the stream in place. `x` and `factor`, and the results, are `round_stream` of it."""
         ops = self.ops
@@ -107,7 +107,7 @@ class Pass:
         bounds = self.weights.block_bounds
         if ready:
             ready(self.weights.flat_grad[bounds[-1] :])
-        d_stream = torch.zeros_like(self.normed, dtype=torch.float32)
+        d_stream = self.ops.zero_stream(self.normed)
         self.d_normed *= (self.factor * scale)[:, None]
         d = self.ops.norm_backward(self.d_normed, self.normed, torch.ones_like(self.factor), d_stream)
         del self.d_normed, self.normed
@@ -116,9 +116,9 @@ class Pass:
             if ready and number % _BLOCKS_A_BUCKET == 0:
                 end = min(number + _BLOCKS_A_BUCKET, self.config.n_layers)
                 ready(self.weights.flat_grad[bounds[number] : bounds[end]])
-        self.weights.embedding_grad.index_add_(0, self.inputs, d_stream)
+        self.ops.add_to_rows(self.weights.embedding_grad, self.inputs, d_stream)
 
-    def _block_backward(self, block: BlockMatrices, saved: _Saved, d: Tensor, d_stream: Tensor) -> Tensor:
+    def _block_backward(self, block: BlockMatrices, saved: _Saved, d: Tensor, d_stream: object) -> Tensor:
         """Updates `d_stream` in place. `d`, and the result, are its copy in the low precision."""
         ops, layers = self.ops, []
         for layer in reversed(block.mlp[1:]):

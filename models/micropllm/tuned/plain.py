@@ -38,10 +38,25 @@ def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return stream.to(dtype, copy=True), (mean_square + NORM_EPS).rsqrt()
 
 
+def start_stream(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The stream for `add_to_stream`, which kernels may keep in a form of their own."""
+    return values
+
+
+def zero_stream(copy: Tensor) -> Tensor:
+    """The same for `norm_backward`: a gradient of zero, whose copies will be like this one."""
+    return torch.zeros_like(copy, dtype=torch.float32)
+
+
 def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Add a layer's output to the stream, and return `round_stream` of the sum."""
     add_product(stream, x, weight.T)
     return round_stream(stream, x.dtype)
+
+
+def normalise(stream: Tensor, x: Tensor, factor: Tensor) -> Tensor:
+    """The normalised stream, written over its copy `x`, for a product that cannot apply the factor."""
+    return torch.mul(stream, factor[:, None], out=x)
 
 
 def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
@@ -50,6 +65,10 @@ def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: 
     share = factor.square() * (d * x).mean(1)
     d_stream.add_(d).addcmul_(x, share[:, None], value=-1)
     return d_stream.to(rounded.dtype, copy=True)
+
+
+def add_to_rows(table: Tensor, ids: Tensor, d_stream: Tensor) -> None:
+    table.index_add_(0, ids, d_stream)
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:

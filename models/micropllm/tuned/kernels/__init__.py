@@ -16,13 +16,15 @@ from models.micropllm.tuned.kernels.products import (
     project_qkv,
 )
 from models.micropllm.tuned.kernels.rows import cross_entropy, norm_backward
-from models.micropllm.tuned.plain import round_stream
+from models.micropllm.tuned.plain import normalise, round_stream, start_stream
 from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product
+from models.micropllm.tuned.portable.split import add_to_rows, zero_stream
 
 __all__ = [
     "add_gradient",
     "add_product",
+    "add_to_rows",
     "add_to_stream",
     "attend",
     "attend_backward",
@@ -33,9 +35,12 @@ __all__ = [
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
+    "normalise",
     "product",
     "project_qkv",
     "round_stream",
+    "start_stream",
     "to_fp8",
     "weight_gradients",
+    "zero_stream",
 ]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from models.micropllm.model import NORM_EPS
 from models.micropllm.tuned.portable.loss import cross_entropy
+from models.micropllm.tuned.portable.split import Split, Stream, parts, read, write
 
 __all__ = ["cross_entropy", "norm_backward", "norm_factor"]
 
@@ -29,9 +30,9 @@ def _norm_factor(
 
 def norm_factor(squares: Tensor, width: int) -> Tensor:
     """RMSNorm's factor for each row, from the sums of squares of its parts."""
-    rows, parts = squares.shape
+    rows, pieces = squares.shape
     factor = squares.new_empty(rows)
-    _norm_factor[(rows // 128,)](squares, factor, NORM_EPS, width, parts, 128)
+    _norm_factor[(rows // 128,)](squares, factor, NORM_EPS, width, pieces, 128)
     return factor
 
 
@@ -41,6 +42,7 @@ def _norm_backward(
     rounded: tl.tensor,
     factors: tl.tensor,
     d_stream: tl.tensor,
+    d_low_before: tl.tensor | None,
     d_low: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -51,15 +53,16 @@ def _norm_backward(
     factor = tl.load(factors + row)
     d = tl.load(d_rounded + at, exists, other=0).to(tl.float32)
     x = tl.load(rounded + at, exists, other=0).to(tl.float32)
-    total = tl.load(d_stream + at, exists)
+    total = read(d_stream, d_low_before, at, exists)
     total += d - x * (factor * factor * tl.sum(d * x) / WIDTH)
-    tl.store(d_stream + at, total, exists)
-    tl.store(d_low + at, total, exists)
+    write(d_stream, d_low, at, total, exists)
 
 
-def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
+def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: Stream) -> Tensor:
     rows, width = rounded.shape
     d_low = torch.empty_like(rounded)
     block = triton.next_power_of_2(width)
-    _norm_backward[(rows,)](d_rounded, rounded, factor, d_stream, d_low, width, block, num_warps=2)
+    _norm_backward[(rows,)](d_rounded, rounded, factor, *parts(d_stream), d_low, width, block, num_warps=2)
+    if isinstance(d_stream, Split):
+        d_stream.copy = d_low
     return d_low

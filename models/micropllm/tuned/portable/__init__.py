@@ -12,12 +12,14 @@ from models.micropllm.tuned.portable.attention import attend, attend_backward, p
 from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product, gelu_backward, gelu_layer, weight_gradients
 from models.micropllm.tuned.portable.loss import cross_entropy
-from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, round_stream
+from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, normalise, round_stream
 from models.micropllm.tuned.portable.parameters import add_gradient, cast_weights, clip_and_update
+from models.micropllm.tuned.portable.split import add_to_rows, start_stream, zero_stream
 
 __all__ = [
     "add_gradient",
     "add_product",
+    "add_to_rows",
     "add_to_stream",
     "attend",
     "attend_backward",
@@ -28,9 +30,12 @@ __all__ = [
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
+    "normalise",
     "product",
     "project_qkv",
     "round_stream",
+    "start_stream",
     "to_fp8",
     "weight_gradients",
+    "zero_stream",
 ]

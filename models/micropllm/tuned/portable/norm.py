@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from models.micropllm.model import NORM_EPS
+from models.micropllm.tuned.portable.split import Split, Stream, parts, read, write
 from models.micropllm.tuned.portable.tiles import covering, tuned
 
 _ROWS_AND_WARPS = [(1, 2), (1, 4), (4, 4)]
@@ -24,6 +25,8 @@ def _tile(count: int, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constex
 @triton.jit
 def _add_and_normalise(
     stream: tl.tensor,
+    normed_before: tl.tensor | None,
+    factors_before: tl.tensor | None,
     addend: tl.tensor | None,
     normed: tl.tensor,
     factors: tl.tensor,
@@ -34,20 +37,32 @@ def _add_and_normalise(
     TILE: tl.constexpr,
 ) -> None:
     rows, at, exists = _tile(count, WIDTH, BLOCK, TILE)
-    x = tl.load(stream + at, exists, other=0)
+    x = read(stream, normed_before, at, exists)
+    if factors_before is not None:
+        x *= 1 / tl.load(factors_before + rows, rows < count, other=1)[:, None]
     if addend is not None:
         x += tl.load(addend + at, exists, other=0)
-        tl.store(stream + at, x, exists)
     factor = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)
-    tl.store(normed + at, x * factor[:, None], exists)
+    if normed_before is not None:
+        write(stream, normed, at, x * factor[:, None], exists)
+    else:
+        tl.store(normed + at, x * factor[:, None], exists)
+        if addend is not None:
+            tl.store(stream + at, x, exists)
     tl.store(factors + rows, factor, rows < count)
 
 
-def _normalised(stream: Tensor, addend: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    count, width = stream.shape
-    normed, factor = torch.empty_like(stream, dtype=dtype), stream.new_empty(count)
+def _normalised(stream: Stream, addend: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    values, normed_before = parts(stream)
+    factor_before = stream.factor if isinstance(stream, Split) else None
+    count, width = values.shape
+    normed, factor = torch.empty_like(values, dtype=dtype), values.new_empty(count, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _add_and_normalise[covering(count)](stream, addend, normed, factor, count, NORM_EPS, width, block)
+    _add_and_normalise[covering(count)](
+        values, normed_before, factor_before, addend, normed, factor, count, NORM_EPS, width, block
+    )
+    if isinstance(stream, Split):
+        stream.copy, stream.factor = normed, factor
     return normed, factor
 
 
@@ -55,8 +70,12 @@ def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return _normalised(stream, None, dtype)
 
 
-def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def add_to_stream(stream: Stream, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return _normalised(stream, x @ weight.T, x.dtype)
+
+
+def normalise(stream: Stream, x: Tensor, factor: Tensor) -> Tensor:
+    return x
 
 
 @tuned(_ROWS_AND_WARPS, ["count", "WIDTH"], overwrites=["d_stream"])
@@ -66,6 +85,7 @@ def _normalise_backward(
     normed: tl.tensor,
     factors: tl.tensor,
     d_stream: tl.tensor,
+    d_low_before: tl.tensor | None,
     d_low: tl.tensor,
     count: int,
     WIDTH: tl.constexpr,
@@ -75,16 +95,19 @@ def _normalise_backward(
     rows, at, exists = _tile(count, WIDTH, BLOCK, TILE)
     d = tl.load(d_normed + at, exists, other=0).to(tl.float32)
     x = tl.load(normed + at, exists, other=0).to(tl.float32)
-    total = tl.load(d_stream + at, exists)
+    total = read(d_stream, d_low_before, at, exists)
     factor = tl.load(factors + rows, rows < count)
     total += factor[:, None] * (d - x * (tl.sum(d * x, 1) / WIDTH)[:, None])
-    tl.store(d_stream + at, total, exists)
-    tl.store(d_low + at, total, exists)
+    write(d_stream, d_low, at, total, exists)
 
 
-def norm_backward(d_normed: Tensor, normed: Tensor, factor: Tensor, d_stream: Tensor) -> Tensor:
+def norm_backward(d_normed: Tensor, normed: Tensor, factor: Tensor, d_stream: Stream) -> Tensor:
     count, width = normed.shape
     d_low = torch.empty_like(normed)
     block = triton.next_power_of_2(width)
-    _normalise_backward[covering(count)](d_normed, normed, factor, d_stream, d_low, count, width, block)
+    _normalise_backward[covering(count)](
+        d_normed, normed, factor, *parts(d_stream), d_low, count, width, block
+    )
+    if isinstance(d_stream, Split):
+        d_stream.copy = d_low
     return d_low
