@@ -22,6 +22,8 @@ class Observed(Samples):
     peak_bytes: int = 0
     host_bytes: int = 0
     """An equal share of what its round's workers took of the host's free memory."""
+    set_up_bytes: int | None = None
+    """What its allocator held of a card before the first step. A script's set-up takes that step in."""
     growth: dict[str, int] | None = None
     """Bytes a step by which the memory of the `host` or the `card` kept growing."""
     sync_sites: dict[str, float] | None = None

@@ -188,8 +188,10 @@ class Comparer:
             return
         self._record(match, pair, time.monotonic() - start)
 
-    def add_later_pairs(self, comparison: Comparison, pairs: Sequence[turns.Sides]) -> None:
-        """Their workers get ready together. Each pair is then timed by itself, as in `add_pair`.
+    def add_later_pairs(
+        self, comparison: Comparison, pairs: Sequence[turns.Sides], at_once: int | None = None
+    ) -> None:
+        """Their workers set up together, and `at_once` pairs then take steps. Each is timed by itself.
 
         If anything fails none is added, and nothing is held against a side: give these to `add_pair`.
         """
@@ -197,15 +199,21 @@ class Comparer:
         matches = [(comparison, base, head) for base, head in pairs]
         numbered = enumerate(matches, len(comparison.pairs))
         order = [side for number, match in numbered for side in _in_starting_order(match, number)]
+        at_once = at_once or len(matches)
+        timed = []
         try:
-            with Round(order, self.schedule, self.launcher) as round_:
-                round_.prepare()
-                if round_.sides != order:
-                    return
-                for match in matches:
-                    _recall_paces(match)
-                timed = [self._time(round_, match) for match in matches]
-                round_.finish()
+            with Round(order[: 2 * at_once], self.schedule, self.launcher) as round_:
+                round_.prepare(waiting=order[2 * at_once :])
+                for first in range(0, len(matches), at_once):
+                    sides = order[2 * first : 2 * (first + at_once)]
+                    if first:
+                        round_.go_on_with(sides)
+                    if round_.sides != sides:
+                        return
+                    for match in matches[first : first + at_once]:
+                        _recall_paces(match)
+                        timed.append(self._time(round_, match))
+                    round_.finish()
         except Failed:
             return
         for match, pair in zip(matches, timed, strict=True):

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import time
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -15,7 +14,7 @@ from stepbench.core.diagnosis import Diagnosis
 from stepbench.core.side import Side
 from stepbench.host.memory import available_bytes
 from stepbench.measure import diagnosing, energy, leaks, sync_rates
-from stepbench.measure.live import Failed, LiveSide, ask_all, summarize, would_share_cores
+from stepbench.measure.live import Failed, LiveSide, ask_all, close_all, summarize, would_share_cores
 from stepbench.measure.timing import Schedule
 from stepbench.process.launcher import Launcher
 from stepbench.process.worker import MALLOC
@@ -99,6 +98,8 @@ class Round(ExitStack):
     def _set_up(self, batch: Sequence[Participant]) -> None:
         for side, facts in self._ask(batch, "set_up"):
             side.result.update(facts)
+            if side.on_gpu and not side.side.script:
+                side.observed.set_up_bytes = side.call("memory")["reserved"]
 
     def _warm_up(self, batch: Sequence[Participant]) -> None:
         stepping = [side for side in batch if side.result.value is None]
@@ -197,12 +198,14 @@ class Round(ExitStack):
         for side, times in start_times.items():
             side.result.update(times)
 
-    def prepare(self) -> None:
-        """Afterwards every worker is warm, and paused."""
+    def prepare(self, waiting: Sequence[Participant] = ()) -> None:
+        """Afterwards every worker is warm, and paused. Those `waiting` are only set up, for `go_on_with`."""
         start = time.monotonic()
         free_before = available_bytes()
         first = self.sides[0].side
-        self._start_workers(self.sides)
+        self._start_workers([*self.sides, *waiting])
+        for side in waiting:
+            side.worker.send("set_up")
         if first.device == "cpu":
             self._prepare_on_a_cpu()
         elif first.script:
@@ -211,10 +214,21 @@ class Round(ExitStack):
             self._prepare_on_a_gpu()
         if first.script:  # each warms up for as long as it needs
             self._catch_up(self.sides)
+        for side in waiting:
+            side.result.update(side.receive())
+            side.worker.group.pause()
         self.preparing_seconds = time.monotonic() - start
         taken = max(free_before - available_bytes(), 0)
-        for side in self.sides:
-            side.observed.host_bytes = taken // len(self.sides)
+        for side in (*self.sides, *waiting):
+            side.observed.host_bytes = taken // (len(self.sides) + len(waiting))
+
+    def go_on_with(self, waiting: Sequence[Participant]) -> None:
+        """After `finish`. They take the others' place, and warm up together."""
+        self.preparing_seconds *= len(waiting) / len(self.sides)
+        self.sides = list(waiting)
+        for side in waiting:
+            side.worker.group.resume()
+        self._warm_up(waiting)
 
     def _catch_up(self, sides: Sequence[Participant]) -> None:
         """Times and syncs can depend on the batch, so the sides are brought to the same one."""
@@ -268,5 +282,4 @@ class Round(ExitStack):
         self._check_syncs()
         self._count_operators()
         self._diagnose()
-        with ThreadPoolExecutor(len(self.sides)) as pool:  # a GPU's driver is slow to let go of each
-            list(pool.map(lambda side: side.worker.close(), self.sides))
+        close_all(self.sides)

@@ -13,7 +13,7 @@ from stepbench.compare.speed_up import speed_up
 from stepbench.core.record import Result
 from stepbench.measure import single
 from stepbench.measure.catalog import Catalog, Entry
-from stepbench.measure.live import Failed, LiveSide, ask_all
+from stepbench.measure.live import Failed, LiveSide, ask_all, close_all
 from stepbench.measure.single import Listener, blank, note_failure
 from stepbench.measure.timing import Schedule, time_sides
 from stepbench.process.launcher import Launcher
@@ -74,6 +74,7 @@ class Run:
                 others = []
             for live in ready:
                 single.pass_on_log(live, self.on_log)
+            close_all(ready)
         if others:
             failures += self._first_pair_anew(others, launcher)
         return failures

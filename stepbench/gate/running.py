@@ -117,7 +117,7 @@ def _add_later_pairs(prepared: Prepared, case: Case, count: int) -> None:
     pairs = [_participants(prepared, case, checks)]
     pairs += [_participants(prepared, case, checks & _REPEATED_CHECKS) for _ in range(count - 1)]
     before = len(case.pairs)
-    _comparer(prepared, case).add_later_pairs(case, pairs)
+    _comparer(prepared, case).add_later_pairs(case, pairs, room.pairs_at_once(case))
     if len(case.pairs) == before:
         prepared.crowded.add(case.name)
         case.head.warnings.append(f"{count} pairs that started together failed, so later ones started alone")
@@ -146,9 +146,30 @@ def _set_up_only(side: Side, result: Result, schedule: Schedule) -> None:
             note_failure(result, error)
 
 
+def _pairs_to_start(prepared: Prepared, case: Case) -> int:
+    """As many as there is room for, but no more than a verdict is likely to need."""
+    missing = FEWEST_PAIRS - len(case.pairs)
+    if missing == 0:  # a verdict that these have just missed mostly comes with one more
+        return 1
+    count = room.pairs_at_once(case)
+    if missing < 0:
+        return count
+    if all(prepared.alone.get((case.name, role)) == "never" for role in ROLES):
+        count += room.pairs_in_waiting(case)
+    return min(count, missing)
+
+
+def _pairs_that_fit(case: Case, seconds: float) -> float:
+    """Pairs that start together take half as long each as the first, which imports, looks and checks."""
+    if not case.pairs or not case.pairs[-1].wall_seconds:
+        return 1
+    latest = case.pairs[-1].wall_seconds
+    return seconds / (latest / 2 if len(case.pairs) == 1 else latest)
+
+
 def _advance(prepared: Prepared, case: Case, most_pairs: float) -> None:
     """More pairs; and where base has dropped out, head still has to show that it runs."""
-    count = int(min(room.pairs_at_once(case), most_pairs))
+    count = int(min(_pairs_to_start(prepared, case), most_pairs))
     if count > 1 and case.name not in prepared.crowded:
         _add_later_pairs(prepared, case, count)
     elif case.measurable:
@@ -175,8 +196,7 @@ def run(prepared: Prepared, on_pair: Callable[[Case], None] = lambda case: None)
         seconds_left = _budget(prepared) - (time.monotonic() - start)
         if case.pairs and expected > seconds_left:
             continue
-        latest = case.pairs[-1].wall_seconds if case.pairs else 0
-        _advance(prepared, case, most_pairs=seconds_left / latest if latest else 1)
+        _advance(prepared, case, _pairs_that_fit(case, seconds_left))
         if case.base.status == case.head.status == "skipped":
             gate.skipped[case.name] = case.head.reason or ""
             gate.cases.remove(case)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -105,6 +106,12 @@ def ask_each(method: str, arguments: Mapping[LiveSide, Mapping[str, object]]) ->
 
 def ask_all(sides: Sequence[LiveSide], method: str, **arguments: object) -> list[Any]:
     return ask_each(method, dict.fromkeys(sides, arguments))
+
+
+def close_all(sides: Sequence[LiveSide]) -> None:
+    """Side by side, as a GPU's driver is slow to let go of each."""
+    with ThreadPoolExecutor(max(len(sides), 1)) as pool:
+        list(pool.map(lambda live: live.worker.close(), sides))
 
 
 def summarize(sides: Sequence[LiveSide]) -> None:

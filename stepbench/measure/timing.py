@@ -53,6 +53,13 @@ def _turn_count(sides: Sequence[LiveSide], steps: int | None) -> int:
     return min(turns, steps or turns)
 
 
+def _length_of_a_turn(live: LiveSide, turns: int, scale: float) -> dict[str, float]:
+    seconds = scale * seconds_for(live) / turns
+    share = _FEWEST_STEPS / turns
+    fewest = math.ceil(share) if live.pace < seconds else max(math.floor(share), 1)
+    return {"at_least": fewest, "at_most": math.ceil(MOST_STEPS / turns), "seconds": seconds}
+
+
 def _take_turns(
     sides: Sequence[LiveSide], schedule: Schedule, scale: float
 ) -> tuple[list[Samples], list[list[float]]]:
@@ -67,11 +74,7 @@ def _take_turns(
             if steps:
                 length = {"at_least": len(range(number, steps, turns))}
             else:
-                length = {
-                    "at_least": max(_FEWEST_STEPS // turns, 1),
-                    "at_most": math.ceil(MOST_STEPS / turns),
-                    "seconds": scale * seconds_for(live) / turns,
-                }
+                length = _length_of_a_turn(live, turns, scale)
             lead_in = live.steps_in(SETTLING_SECONDS) if live.uses_card and not schedule.frugal else 0
             drain = live.has_helpers and not schedule.frugal
             turn = live.take_turn(lead_in, drain=drain, shared=len(sides) > 1, **length)

@@ -102,7 +102,7 @@ class CardClock:
         self.followed_all_work = True
         self._stream = torch.cuda.current_stream()
         self._events: list[torch.cuda.Event] = []
-        self._passed = 0
+        self._passed = 1  # the first event ends no step
         self._record()
 
     def _record(self) -> torch.cuda.Event:

@@ -38,6 +38,18 @@ def test_as_many_pairs_start_together_as_the_machine_has_room_for(differs, wante
     assert room.pairs_at_once(Comparison(result, result, [Pair(run, run, 1)])) == wanted
 
 
+@pytest.mark.parametrize(
+    ("training", "set_up", "wanted"),
+    [(4, 1, (3, 0)), (15, 1, (2, 1)), (15, 4, (2, 0)), (30, 1, (1, 2)), (30, None, (1, 0)), (40, 1, (1, 0))],
+)
+def test_more_pairs_wait_set_up_where_that_fits_on_the_card(training, set_up, wanted, monkeypatch):
+    monkeypatch.setattr(room, "cores", lambda: range(16))
+    result = Result("toy", device={"type": "cuda", "bytes": 80 * GIB}, memory={"reserved": training * GIB})
+    run = Observed([1.0], set_up_bytes=set_up and set_up * GIB)
+    comparison = Comparison(result, result, [Pair(run, run, 1)])
+    assert (room.pairs_at_once(comparison), room.pairs_in_waiting(comparison)) == wanted
+
+
 def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):
     (tmp_path / "memory.stat").write_text("anon 300\nfile 600\nshmem 100\n")
     (tmp_path / "memory.max").write_text("1000\n")

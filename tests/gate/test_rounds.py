@@ -129,6 +129,20 @@ def test_later_pairs_get_ready_together_and_are_timed_one_by_one(participant, la
     assert len(comparison.pairs) == 3 and comparison.measurable
 
 
+def test_a_pair_in_waiting_sets_up_with_the_others_and_steps_after_them(participant, launcher, tmp_path):
+    comparison = Comparison(Result("base"), Result("head"), [Pair(Observed([0.02]), Observed([0.06]), 1)])
+    comparer = Comparer(Schedule(), 0.08, launcher)
+    pairs = [(participant(f"{n} base"), participant(f"{n} head", 0.06)) for n in (1, 2)]
+    comparer.add_later_pairs(comparison, pairs, at_once=1)
+    assert len(comparison.pairs) == 3 and min(comparison.log_ratios()) > 0.7
+    phases = [phase for _, phase, _, _ in spans(tmp_path)]
+    assert phases[: phases.index("timed")].count("set-up") == 4
+    stepping = [name[0] for name, phase, _, _ in spans(tmp_path) if phase != "set-up"]
+    assert stepping == sorted(stepping)
+    comparer.add_later_pairs(comparison, [pairs[0], (participant("base"), participant("broken"))], at_once=1)
+    assert len(comparison.pairs) == 3 and comparison.measurable
+
+
 def test_a_failure_during_timing_leaves_no_pair(participant, launcher):
     base = participant("base")
     assert [
