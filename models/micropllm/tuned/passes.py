@@ -1,6 +1,7 @@
 """One micro-batch's forward and backward pass, written out by hand."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from models.micropllm.model import Config
 from models.micropllm.tuned.head import head_for
 from models.micropllm.tuned.plain import IGNORED
-from models.micropllm.tuned.weights import BlockMatrices, Weights
+from models.micropllm.tuned.weights import BlockMatrices, Matrix, Weights
 from models.runtime.training import Mark
 
 # Tokens whose logits exist at once: 250 MiB at the real vocabulary, and enough to fill the GPU.
@@ -60,6 +61,8 @@ class Pass:
         self.blocks = weights.blocks[:depth]
         self._fp8 = fp8
         self.saved: list[_Saved] = []
+        self._weight_gradients = ExitStack()
+        """Those under way. Closing it waits for them."""
 
     def forward(self, inputs: Tensor, targets: Tensor, mark: Mark) -> Tensor:
         self.inputs = inputs.flatten()
@@ -111,12 +114,19 @@ class Pass:
         self.d_normed *= (self.factor * scale)[:, None]
         d = self.ops.norm_backward(self.d_normed, self.normed, torch.ones_like(self.factor), d_stream)
         del self.d_normed, self.normed
-        for number, block in reversed(list(enumerate(self.blocks))):
-            d = self._block_backward(block, self.saved.pop(), d, d_stream)
-            if ready and number % _BLOCKS_A_BUCKET == 0:
-                end = min(number + _BLOCKS_A_BUCKET, self.config.n_layers)
-                ready(self.weights.flat_grad[bounds[number] : bounds[end]])
-        self.ops.add_to_rows(self.weights.embedding_grad, self.inputs, d_stream)
+        with self._weight_gradients:
+            for number, block in reversed(list(enumerate(self.blocks))):
+                d = self._block_backward(block, self.saved.pop(), d, d_stream)
+                if ready and number % _BLOCKS_A_BUCKET == 0:
+                    self._weight_gradients.close()
+                    end = min(number + _BLOCKS_A_BUCKET, self.config.n_layers)
+                    ready(self.weights.flat_grad[bounds[number] : bounds[end]])
+            self.ops.add_to_rows(self.weights.embedding_grad, self.inputs, d_stream)
+
+    def _start_weight_gradients(self, layers: list[tuple[Matrix, Tensor, Tensor]]) -> None:
+        """Once those before are complete, as their inputs are kept until then."""
+        self._weight_gradients.close()
+        self._weight_gradients.enter_context(self.ops.weight_gradients(layers))
 
     def _block_backward(self, block: BlockMatrices, saved: _Saved, d: Tensor, d_stream: object) -> Tensor:
         """Updates `d_stream` in place. `d`, and the result, are its copy in the low precision."""
@@ -126,12 +136,19 @@ class Pass:
             d = ops.gelu_backward(d, layer.cast, saved.slopes.pop())
         x = saved.mlp_inputs.pop()
         layers.append((block.mlp[0], d, x))
-        d = ops.norm_backward(ops.product(d, block.mlp[0].cast), x, saved.mlp_factor, d_stream)
+        d = ops.product(d, block.mlp[0].cast)
+        if ops.SPREADS_WEIGHT_GRADIENTS:
+            self._start_weight_gradients(layers)
+            layers = []
+        d = ops.norm_backward(d, x, saved.mlp_factor, d_stream)
 
         x, factor = saved.attention_input, saved.attention_factor
         layers.append((block.out, d, saved.mixed))
         d = ops.attend_backward(ops.product(d, block.out.cast), saved.attention, factor, self.config)
         layers.append((block.qkv, d, x))
         d = ops.product(d, block.qkv.cast)
-        with ops.weight_gradients(layers):
-            return ops.norm_backward(d, x, factor, d_stream)
+        self._start_weight_gradients(layers)
+        d = ops.norm_backward(d, x, factor, d_stream)
+        if not ops.SPREADS_WEIGHT_GRADIENTS:
+            self._weight_gradients.close()
+        return d

@@ -23,6 +23,10 @@ from models.runtime.training import MAX_GRAD_NORM
 IGNORED = -100
 """A target that counts for nothing, as in `cross_entropy`."""
 
+SPREADS_WEIGHT_GRADIENTS = False
+"""Whether they start twice in a block, and run beside all that follows. Otherwise a block's start together,
+beside its last norm alone."""
+
 
 def cast_weights(stack: Matrix) -> None:
     weight = stack.weight if stack.order is None else stack.weight.index_select(1, stack.order)

@@ -21,7 +21,10 @@ from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product
 from models.micropllm.tuned.portable.split import add_to_rows, zero_stream
 
+SPREADS_WEIGHT_GRADIENTS = False
+
 __all__ = [
+    "SPREADS_WEIGHT_GRADIENTS",
     "add_gradient",
     "add_product",
     "add_to_rows",

@@ -16,7 +16,10 @@ from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, n
 from models.micropllm.tuned.portable.parameters import add_gradient, cast_weights, clip_and_update
 from models.micropllm.tuned.portable.split import add_to_rows, start_stream, zero_stream
 
+SPREADS_WEIGHT_GRADIENTS = True
+
 __all__ = [
+    "SPREADS_WEIGHT_GRADIENTS",
     "add_gradient",
     "add_product",
     "add_to_rows",

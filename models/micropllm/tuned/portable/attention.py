@@ -41,7 +41,8 @@ def _rotate_and_pack(
     TILE: tl.constexpr,
 ) -> None:
     """A row of the tile is one head of one token."""
-    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    # Last rows first: those are what the kernel before has left in the cache.
+    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE + tl.arange(0, TILE)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
     exists = (rows < count) & (channels < HEAD)
     head, token = rows % HEADS, (rows // HEADS).to(tl.int64)
