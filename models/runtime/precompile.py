@@ -1,14 +1,28 @@
 """Compiles a step's Triton kernels on all cores at once. Left alone, each is compiled as it is reached."""
 
 import contextvars
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from models.runtime.compilers import is_known_triton_release
 
 _MOST_THREADS = 16
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """In Python 3.11, `ast.parse` fails if a collection inside it lets another thread parse."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def precompile(package: str, dry_run: Callable[[], object]) -> None:
@@ -21,7 +35,7 @@ def precompile(package: str, dry_run: Callable[[], object]) -> None:
     if not is_known_triton_release() or triton.knobs.runtime.interpret:
         return
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
+    with _no_collections(), ThreadPoolExecutor(threads) as pool:
         kernels = contextvars.copy_context().run(_compile, package, dry_run, pool)
         # Half the time goes to the C compiler, for each kernel's launcher. This leaves those in the cache.
         for kernel in filter(None, kernels):

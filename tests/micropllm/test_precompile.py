@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -34,6 +35,7 @@ def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkey
         kernels.norm_backward(x, x, torch.empty(4), x.float())
 
     def dry_run():
+        assert not gc.isenabled()
         kernels.cross_entropy(torch.empty(4, 100), torch.zeros(4, dtype=torch.long))
         backward = threading.Thread(target=norm_backward)
         backward.start()
@@ -47,3 +49,4 @@ def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkey
         precompile(kernels.__name__, lambda: solve(torch.ones(1, 1, 2, 2), torch.ones(1, dtype=torch.long)))
     with pytest.raises(Launched):
         norm_backward()
+    assert gc.isenabled()
