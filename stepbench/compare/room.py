@@ -52,9 +52,8 @@ def pairs_at_once(comparison: Comparison) -> int:
     return max(min(usable // a_pair, most), 1)
 
 
-def pairs_in_waiting(comparison: Comparison) -> int:
+def pairs_in_waiting(comparison: Comparison, warm: int) -> int:
     """How many more can be set up beside those. Until its first step, a worker needs less of the card."""
-    warm = pairs_at_once(comparison)
     most = _pairs_on_the_host(comparison) - warm
     if most <= 0:
         return 0

@@ -98,8 +98,9 @@ class Round(ExitStack):
     def _set_up(self, batch: Sequence[Participant]) -> None:
         for side, facts in self._ask(batch, "set_up"):
             side.result.update(facts)
-            if side.on_gpu and not side.side.script:
-                side.observed.set_up_bytes = side.call("memory")["reserved"]
+        suites = [side for side in batch if side.on_gpu and not side.side.script]
+        for side, memory in self._ask(suites, "memory"):
+            side.observed.set_up_bytes = memory["reserved"]
 
     def _warm_up(self, batch: Sequence[Participant]) -> None:
         stepping = [side for side in batch if side.result.value is None]

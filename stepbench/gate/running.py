@@ -112,12 +112,12 @@ def _add_pair(prepared: Prepared, case: Case) -> None:
     _learn(prepared, case, base, head)
 
 
-def _add_later_pairs(prepared: Prepared, case: Case, count: int) -> None:
+def _add_later_pairs(prepared: Prepared, case: Case, count: int, at_once: int) -> None:
     checks = _costly_checks(case) if _is_judged(prepared, case.base, case.head) else frozenset()
     pairs = [_participants(prepared, case, checks)]
     pairs += [_participants(prepared, case, checks & _REPEATED_CHECKS) for _ in range(count - 1)]
     before = len(case.pairs)
-    _comparer(prepared, case).add_later_pairs(case, pairs, room.pairs_at_once(case))
+    _comparer(prepared, case).add_later_pairs(case, pairs, at_once)
     if len(case.pairs) == before:
         prepared.crowded.add(case.name)
         case.head.warnings.append(f"{count} pairs that started together failed, so later ones started alone")
@@ -146,17 +146,16 @@ def _set_up_only(side: Side, result: Result, schedule: Schedule) -> None:
             note_failure(result, error)
 
 
-def _pairs_to_start(prepared: Prepared, case: Case) -> int:
+def _pairs_to_start(prepared: Prepared, case: Case, at_once: int) -> int:
     """As many as there is room for, but no more than a verdict is likely to need."""
     missing = FEWEST_PAIRS - len(case.pairs)
     if missing == 0:  # a verdict that these have just missed mostly comes with one more
         return 1
-    count = room.pairs_at_once(case)
     if missing < 0:
-        return count
-    if all(prepared.alone.get((case.name, role)) == "never" for role in ROLES):
-        count += room.pairs_in_waiting(case)
-    return min(count, missing)
+        return at_once
+    may_wait = all(prepared.alone.get((case.name, role)) == "never" for role in ROLES)
+    waiting = room.pairs_in_waiting(case, at_once) if may_wait else 0
+    return min(at_once + waiting, missing)
 
 
 def _pairs_that_fit(case: Case, seconds: float) -> float:
@@ -169,9 +168,10 @@ def _pairs_that_fit(case: Case, seconds: float) -> float:
 
 def _advance(prepared: Prepared, case: Case, most_pairs: float) -> None:
     """More pairs; and where base has dropped out, head still has to show that it runs."""
-    count = int(min(_pairs_to_start(prepared, case), most_pairs))
+    at_once = room.pairs_at_once(case)
+    count = int(min(_pairs_to_start(prepared, case, at_once), most_pairs))
     if count > 1 and case.name not in prepared.crowded:
-        _add_later_pairs(prepared, case, count)
+        _add_later_pairs(prepared, case, count, at_once)
     elif case.measurable:
         _add_pair(prepared, case)
     if case.pairs:

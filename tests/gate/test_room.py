@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from stepbench.compare import room
 from stepbench.compare.comparison import Comparison, Observed, Pair
 from stepbench.core.record import Result
+from stepbench.gate import running
 from stepbench.host.memory import available_bytes
 
 GIB = 1 << 30
@@ -47,7 +50,24 @@ def test_more_pairs_wait_set_up_where_that_fits_on_the_card(training, set_up, wa
     result = Result("toy", device={"type": "cuda", "bytes": 80 * GIB}, memory={"reserved": training * GIB})
     run = Observed([1.0], set_up_bytes=set_up and set_up * GIB)
     comparison = Comparison(result, result, [Pair(run, run, 1)])
-    assert (room.pairs_at_once(comparison), room.pairs_in_waiting(comparison)) == wanted
+    warm = room.pairs_at_once(comparison)
+    assert (warm, room.pairs_in_waiting(comparison, warm)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("alone", "first_seconds", "rounds"),
+    [("never", 52, [3, 1, 2]), ("always", 20, [2, 1, 1, 2]), ("never", 90, [2, 1, 1, 2])],
+)
+def test_a_gate_starts_the_pairs_that_a_verdict_needs_and_the_budget_allows(
+    alone, first_seconds, rounds, monkeypatch
+):
+    monkeypatch.setattr(room, "pairs_in_waiting", lambda case, warm: 1)
+    prepared = SimpleNamespace(alone={("toy", role): alone for role in ("base", "head")})
+    case = SimpleNamespace(name="toy", pairs=[SimpleNamespace(wall_seconds=first_seconds)])
+    for wanted in rounds:
+        fit = running._pairs_that_fit(case, 180 - first_seconds)
+        assert int(min(running._pairs_to_start(prepared, case, at_once=2), fit)) == wanted
+        case.pairs += [SimpleNamespace(wall_seconds=8)] * wanted
 
 
 def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):

@@ -129,10 +129,15 @@ def test_later_pairs_get_ready_together_and_are_timed_one_by_one(participant, la
     assert len(comparison.pairs) == 3 and comparison.measurable
 
 
-def test_a_pair_in_waiting_sets_up_with_the_others_and_steps_after_them(participant, launcher, tmp_path):
+def test_a_pair_in_waiting_sets_up_with_the_others_and_steps_after_them(
+    participant, launcher, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Round, "_prepare_on_a_cpu", Round._prepare_on_a_gpu)
     comparison = Comparison(Result("base"), Result("head"), [Pair(Observed([0.02]), Observed([0.06]), 1)])
     comparer = Comparer(Schedule(), 0.08, launcher)
-    pairs = [(participant(f"{n} base"), participant(f"{n} head", 0.06)) for n in (1, 2)]
+    pairs = [
+        (participant(f"{n} base", 0.02, "never"), participant(f"{n} head", 0.06, "never")) for n in (1, 2)
+    ]
     comparer.add_later_pairs(comparison, pairs, at_once=1)
     assert len(comparison.pairs) == 3 and min(comparison.log_ratios()) > 0.7
     phases = [phase for _, phase, _, _ in spans(tmp_path)]

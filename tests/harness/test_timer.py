@@ -44,10 +44,10 @@ class Machine:
             def elapsed_time(self, later):
                 return 1000 * (later.at - self.at)
 
-        cuda = SimpleNamespace(
+        self.cuda = SimpleNamespace(
             Event=Event, synchronize=self.synchronize, current_stream=object, is_initialized=lambda: False
         )
-        monkeypatch.setattr(timer, "torch", SimpleNamespace(cuda=cuda))
+        monkeypatch.setattr(timer, "torch", SimpleNamespace(cuda=self.cuda))
         clocks = SimpleNamespace(perf_counter=self.clock, monotonic=self.clock, thread_time=self.clock)
         monkeypatch.setattr(timer, "time", clocks)
         monkeypatch.setattr(stretch, "time", clocks)
@@ -82,6 +82,12 @@ def test_a_sync_in_the_step_costs_the_overlap(machine):
         machine.synchronize()
 
     assert timing(step, CARD, 0, 0.03, Length(5, lead_in=1))["seconds"] == pytest.approx([0.03] * 5)
+
+
+def test_a_card_that_is_slow_to_wake_does_not_lengthen_the_stretch(machine, monkeypatch):
+    monkeypatch.setattr(machine.cuda, "synchronize", lambda: machine.step(0, card=1e-4))
+    timed = timing(lambda: machine.step(0.6), CARD, 0, 0.6, Length(2, 100, seconds=0.75))
+    assert len(timed["seconds"]) == 2
 
 
 def test_a_host_that_runs_far_ahead_still_stops_on_time(machine):
