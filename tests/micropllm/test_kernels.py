@@ -139,7 +139,7 @@ def test_a_split_stream_keeps_15_bits_at_worst_and_what_is_not_finite(kernels):
 
 @gpu_or_interpreter
 def test_split_streams_follow_those_in_fp32(kernels):
-    """A stream in bf16 alone would be 50 times further off than is allowed here."""
+    """A stream in bf16 alone would be off by some 4e-3, where 1e-4 is allowed."""
     from models.micropllm.tuned import portable
 
     def low(*shape):

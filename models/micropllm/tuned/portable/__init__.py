@@ -3,8 +3,9 @@
 Products and attention are PyTorch's, whose libraries have kernels for every card. All that lies between them
 is fused into kernels that use only Triton's stable interface.
 
-Each function has a namesake in `plain`, with one difference. A library's product cannot scale its rows, so
-the copy of the stream is already normalised here, and `factor` serves only `norm_backward`.
+Each function has a namesake in `plain`, with two differences. A library's product cannot scale its rows, so
+the copy of the stream is already normalised here, and `factor` serves only `norm_backward`. And in bf16 the
+stream and its gradient are each a `split.Split`.
 """
 
 from models.micropllm.tuned.plain import product

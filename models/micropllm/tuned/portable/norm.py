@@ -75,6 +75,7 @@ def add_to_stream(stream: Stream, x: Tensor, weight: Tensor) -> tuple[Tensor, Te
 
 
 def normalise(stream: Stream, x: Tensor, factor: Tensor) -> Tensor:
+    """The copy is normalised already."""
     return x
 
 
