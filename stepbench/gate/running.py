@@ -159,7 +159,7 @@ def _pairs_to_start(prepared: Prepared, case: Case, at_once: int) -> int:
 
 
 def _pairs_that_fit(case: Case, seconds: float) -> float:
-    """Pairs that start together take half as long each as the first, which imports, looks and checks."""
+    """The first pair also imports, looks and checks, so each of the next is reckoned at half its time."""
     if not case.pairs or not case.pairs[-1].wall_seconds:
         return 1
     latest = case.pairs[-1].wall_seconds

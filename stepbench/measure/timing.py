@@ -56,6 +56,7 @@ def _turn_count(sides: Sequence[LiveSide], steps: int | None) -> int:
 def _length_of_a_turn(live: LiveSide, turns: int, scale: float) -> dict[str, float]:
     seconds = scale * seconds_for(live) / turns
     share = _FEWEST_STEPS / turns
+    # Rounded up, all turns together give an interval. A step that outlasts a turn is too dear for that.
     fewest = math.ceil(share) if live.pace < seconds else max(math.floor(share), 1)
     return {"at_least": fewest, "at_most": math.ceil(MOST_STEPS / turns), "seconds": seconds}
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from models.micropllm.tuned import plain
+
 
 @dataclass
 class Split:
@@ -84,7 +86,7 @@ def start_stream(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Stream:
 
 def zero_stream(copy: Tensor) -> Stream:
     if copy.dtype != torch.bfloat16:
-        return torch.zeros_like(copy, dtype=torch.float32)
+        return plain.zero_stream(copy)
     return Split(torch.zeros_like(copy), torch.zeros_like(copy, dtype=torch.int8))
 
 
