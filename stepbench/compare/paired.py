@@ -126,6 +126,7 @@ class Comparer:
             imports = None
             if self.preloads and not comparison.pairs and not base.side.script:
                 imports = ask_all(order, "imports")
+                round_.look_for_leaks_from_here()
             _recall_paces(match)
             pair = self._time(round_, match)
             if imports:

@@ -241,10 +241,13 @@ class Round(ExitStack):
     def _checked_for(self, check: str) -> list[Participant]:
         return [side for side in self.sides if check in side.checks]
 
-    def _check_leaks(self) -> None:
+    def _read_memory(self) -> dict[Participant, leaks.Reading]:
         sides = self._checked_for("leaks")
-        for side, after in zip(sides, ask_all(sides, "memory_in_use"), strict=True):
-            side.observed.growth = leaks.since(side, self._memory_before[side], after)
+        return dict(zip(sides, ask_all(sides, "memory_in_use"), strict=True))
+
+    def look_for_leaks_from_here(self) -> None:
+        """What a worker is asked can take memory once, and it takes seconds to tell that from a leak."""
+        self._memory_before |= self._read_memory()
 
     def _check_syncs(self) -> None:
         if not (sides := self._checked_for("syncs")):
@@ -274,10 +277,12 @@ class Round(ExitStack):
 
     def finish(self) -> None:
         """Make the checks that cost time, in steps that are not timed, and end the workers."""
+        memory_after = self._read_memory()
         summarize(self.sides)
         for side in self.sides:
             side.observed.peak_bytes = side.result.memory["peak"]
-        self._check_leaks()
+        for side, after in memory_after.items():
+            side.observed.growth = leaks.since(side, self._memory_before[side], after)
         for side in self._checked_for("energy"):
             energy.measure(side)
         self._check_syncs()
