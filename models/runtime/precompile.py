@@ -8,9 +8,12 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from models.runtime.compilers import is_known_triton_release
 
 _MOST_THREADS = 16
+_NO_CARD = -1
 
 
 @contextmanager
@@ -35,7 +38,10 @@ def precompile(package: str, dry_run: Callable[[], object]) -> None:
     if not is_known_triton_release() or triton.knobs.runtime.interpret:
         return
     threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-    with _no_collections(), ThreadPoolExecutor(threads) as pool:
+    # A new thread is on the first card, and kernels ask what the card can do while they compile.
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else _NO_CARD
+    pool = ThreadPoolExecutor(threads, initializer=torch.cuda.set_device, initargs=(card,))
+    with _no_collections(), pool:
         kernels = contextvars.copy_context().run(_compile, package, dry_run, pool)
         # Half the time goes to the C compiler, for each kernel's launcher. This leaves those in the cache.
         for kernel in filter(None, kernels):

@@ -50,3 +50,35 @@ def test_only_the_named_packages_kernels_are_compiled_instead_of_launched(monkey
     with pytest.raises(Launched):
         norm_backward()
     assert gc.isenabled()
+
+
+@pytest.mark.skipif(not is_known_triton_release(), reason="under another Triton nothing is compiled ahead")
+def test_kernels_are_compiled_for_the_card_in_use_and_not_for_the_first(monkeypatch, tmp_path):
+    """Compiled as for the older card, a kernel that starts early would not wait for the one before."""
+    from triton.backends.compiler import GPUTarget
+
+    from models.detector.kernels.bias import sum_rows
+
+    class TwoCards(threading.local):
+        device = -86  # each thread's, until it sets another
+
+        def set_current_device(self, device):
+            self.device = device
+
+        def get_current_device(self):
+            return self.device
+
+        def get_current_target(self):
+            return GPUTarget("cuda", -self.device % 100, 32)
+
+        get_current_stream = launcher_cls = lambda *_: None
+
+    driver = TwoCards()
+    driver.set_current_device(-190)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", driver.get_current_device)
+    monkeypatch.setattr(torch.cuda, "set_device", driver.set_current_device)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    precompile("models.detector", lambda: sum_rows(torch.empty(4, 16), torch.float32))
+    assert {"griddepcontrol.wait" in ptx.read_text() for ptx in tmp_path.rglob("*.ptx")} == {True}
