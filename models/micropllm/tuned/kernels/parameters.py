@@ -52,7 +52,8 @@ def _weight_gradient(
 def weight_gradients(layers: Sequence[tuple[Matrix, Tensor, Tensor]]) -> AbstractContextManager[None]:
     """Each has few tiles and a long sum. Side by side, a block's six fill the GPU with no split sums."""
     calls = [functools.partial(weight_gradient, *layer) for layer in reversed(layers)]
-    return meanwhile(calls, layers[0][1].device, streams=len(calls))
+    # A product needs whole multiprocessors, which the main stream's small programs must not keep from it.
+    return meanwhile(calls, layers[0][1].device, streams=len(calls), urgent=True)
 
 
 def weight_gradient(matrix: Matrix, d_out: Tensor, x: Tensor) -> None:
