@@ -127,8 +127,6 @@ def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypa
         launches += launches_of(lambda: portable.cross_entropy_to_fp8(logits, targets), monkeypatch)
     else:
         wanted -= {"_round_to_fp8", "_row_losses", "_gradient_in_fp8"}
-    if dtype == torch.float16:
-        wanted -= {"_split"}
     distinct = {
         (launch[0].fn, launch[2].get("TILE"), launch[2].get("num_warps")): launch for launch in launches
     }
@@ -140,11 +138,20 @@ def test_micropllms_portable_kernels_compile_for_every_card(capability, monkeypa
         assert kernel.metadata.shared <= 64 * 1024
 
 
+def assert_barriers_share_no_memory(kernel):
+    """One that is never used is put inside a buffer, which gives NaNs when processes share the card."""
+    ptx = kernel.asm["ptx"]
+    registers = re.findall(r"mbarrier\.init\S* \[(%r\d+)\]", ptx)
+    places = [int(re.search(rf"add\.s32\s+{register}, %r\d+, (\d+);", ptx)[1]) for register in registers]
+    assert places and len(set(places)) == len(places)
+    assert min(places) > kernel.metadata.shared - 1024  # the buffers come first
+
+
 def test_micropllms_kernels_compile_for_hopper(monkeypatch, tmp_path):
     trainer = Tuned(Config(n_layers=1, context=256), CPU, torch.bfloat16)
     trainer.model.uses_kernels = True
     monkeypatch.setattr("models.micropllm.tuned.model.precompile", lambda *_: None)
-    monkeypatch.setattr(trainer.model.ops, "add_product", lambda *_: None)  # cuBLAS's
+    monkeypatch.setattr(trainer.model.ops, "add_product", lambda *_, **__: None)  # cuBLAS's
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132)
     )
@@ -156,6 +163,7 @@ def test_micropllms_kernels_compile_for_hopper(monkeypatch, tmp_path):
     assert len(in_gluon) >= 8
     for kernel in in_gluon:
         assert "wgmma.mma_async" in kernel.asm["ptx"]
+        assert_barriers_share_no_memory(kernel)
     for kernel in compiled:
         if kernel.name in ("_cross_entropy", "_update"):
             assert "ld.global.v4" in kernel.asm["ptx"]  # 16 bytes at a time, as both are bound by memory

@@ -7,6 +7,7 @@ without a GPU `tests/kernels` only compiles them.
 """
 
 import copy
+import math
 import os
 from dataclasses import replace
 
@@ -111,9 +112,30 @@ def test_norm_factor(kernels):
 
 
 @gpu_or_interpreter
-def test_norm_backward(kernels):
+@pytest.mark.parametrize("name", ["norm_backward", "final_norm_backward"])
+def test_norm_backward(kernels, name):
     d_stream = random(37, 384, dtype=torch.float32)
-    assert_like_plain(kernels, "norm_backward", random(37, 384), random(37, 384), factors(37), d_stream)
+    assert_like_plain(kernels, name, random(37, 384), random(37, 384), factors(37), d_stream)
+
+
+def embedded(ops, values):
+    return ops.embed(values, torch.arange(len(values), device=DEVICE), torch.bfloat16)[0]
+
+
+@gpu_or_interpreter
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_embedding(kernels, dtype):
+    from models.micropllm.tuned import portable
+
+    table, ids = random(11, 70, scale=3, dtype=torch.float32), torch.randint(11, (30,), device=DEVICE)
+    wanted, _, wanted_factor = plain.embed(table, ids, dtype)
+    for ops, wanted_copy in (kernels, wanted), (portable, wanted * wanted_factor[:, None]):
+        _, x, factor = ops.embed(table, ids, dtype)
+        assert_close(x, wanted_copy)
+        assert_close(factor, wanted_factor)
+    if INTERPRETED:  # a GPU's assertion ends the process
+        with pytest.raises(RuntimeError, match="an input is not an id from 0 to 10"):
+            portable.embed(table, torch.tensor([3, 11]), dtype)
 
 
 def values_of(split):
@@ -126,13 +148,12 @@ def values_of(split):
 
 @gpu_or_interpreter
 def test_a_split_stream_keeps_15_bits_at_worst_and_what_is_not_finite(kernels):
-    from models.micropllm.tuned import portable
 
     values = random(5, 70, dtype=torch.float32) * 10.0 ** torch.randint(-30, 30, (5, 70), device=DEVICE)
     halfway, cards_nan = 1 + 2**-8, torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
     values[0, :7] = torch.tensor([0, halfway, -halfway, 2 - 2**-20, torch.inf, -torch.inf, 0])
     values[0, 6] = cards_nan
-    split = portable.start_stream(values, values.new_ones(5), torch.bfloat16)
+    split = embedded(kernels, values)
     torch.testing.assert_close(split.copy, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(values_of(split), values, rtol=2**-15, atol=0, equal_nan=True)
 
@@ -146,7 +167,7 @@ def test_split_streams_follow_those_in_fp32(kernels):
         return random(*shape, dtype=torch.bfloat16)
 
     stream = random(7, 384, dtype=torch.float32)
-    split = portable.start_stream(stream, factors(7), torch.bfloat16)
+    split = embedded(portable, stream)
     for _ in range(8):
         x, weight = low(7, 8), low(384, 8)
         _, factor = portable.add_to_stream(split, x, weight)
@@ -176,6 +197,54 @@ def test_gelu_both_ways(kernels):
     assert_like_plain(kernels, "gelu_layer", x, factors(), weight)
     assert_like_plain(kernels, "gelu_layer", x, None, weight)
     assert_like_plain(kernels, "gelu_backward", x, weight.T.contiguous(), random(TOKENS, 256))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 768])
+def test_a_product_adds_to_a_split_stream(kernels, depth):
+    stream = random(TOKENS, 384, dtype=torch.float32)
+    split = embedded(kernels, stream)
+    for _ in range(3):
+        x, weight = random(TOKENS, depth), random(384, depth, scale=0.1)
+        rounded, factor = kernels.add_to_stream(split, x, weight)
+        assert_close(factor, plain.add_to_stream(stream, x.float(), weight.float())[1])
+        assert_close(rounded, stream)
+    assert_close(values_of(split), stream)
+
+
+@gpu_or_interpreter
+def test_normalising_a_split_stream(kernels):
+    stream, factor = random(7, 384, dtype=torch.float32), factors(7)
+    split = embedded(kernels, stream)
+    assert_close(kernels.normalise(split, split.copy, factor), stream * factor[:, None])
+
+
+@gpu_or_interpreter
+def test_softmax_of_a_product_with_losses_large_small_and_ignored(kernels, monkeypatch):
+    def exponentials(x, weight, targets, shifts):
+        powers = (x @ weight.T * math.log2(math.e) - shifts[:, None]).exp2()
+        powers[torch.arange(len(weight)) == targets[:, None]] = 0
+        return powers, powers.unflatten(1, (-1, 128)).sum(2)
+
+    if INTERPRETED:
+        monkeypatch.setattr(kernels.loss, "exponentials", exponentials)
+    rows, vocab_size = (8, 384) if INTERPRETED else (1024, 32_000)
+    x, weight = random(rows, 384), random(vocab_size, 384, scale=0.1)
+    targets = torch.randint(vocab_size, (rows,), device=DEVICE)
+    x[1] *= 8
+    x[2:4] *= 100
+    targets[3], targets[4] = (x[3].float() @ weight.float().T).argmax(), plain.IGNORED
+    logits = (x.double() @ weight.double().T).requires_grad_()
+    wanted = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    wanted.sum().backward()
+    assert wanted[1] < 62 and wanted[2] > 100
+
+    found = kernels.softmax_of_product(x, weight, targets)
+    torch.testing.assert_close(found.losses, wanted.detach().float(), rtol=1e-4, atol=1e-4)
+    d_logits = found.unscaled * found.scales[:, None]
+    torch.testing.assert_close(d_logits, logits.grad.float(), rtol=1e-2, atol=1e-6)
+    assert_close(found.scaled_x[:2], x[:2] * found.scales[:2, None])
+    assert not d_logits[4].any() and not found.scaled_x[4].any()
 
 
 @pytest.mark.gpu

@@ -14,25 +14,30 @@ class Head:
     def __init__(self, weight: Tensor, ops: ModuleType) -> None:
         self._weight = weight
         self._ops = ops
-        self.d_weight = torch.zeros_like(weight, dtype=torch.float32)
+        self.d_weight = torch.empty_like(weight, dtype=torch.float32)
+        self._keep = 0
 
-    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor) -> Tensor:
-        """Each token's loss. Its gradient is written to `d_x`."""
+    def _add_to_d_weight(self, a: Tensor, b: Tensor) -> None:
+        self._ops.add_product(self.d_weight, a, b, keep=self._keep)
+        self._keep = 1
+
+    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
+        """Each token's loss. Its gradient is written to `d_x`, but for any factor that goes into `scales`."""
         logits = x @ self._weight.T
         losses = self._ops.cross_entropy(logits, targets)
         torch.mm(logits, self._weight, out=d_x)
-        self._ops.add_product(self.d_weight, logits.T, x)
+        self._add_to_d_weight(logits.T, x)
         return losses
 
 
 class OneDnnHead(Head):
     """For fp32 on a CPU. PyTorch's own products are MKL's, which took twice as long on an AMD EPYC."""
 
-    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor) -> Tensor:
+    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
         logits = _one_dnn_linear(x, self._weight)
         losses = self._ops.cross_entropy(logits, targets)
         d_x.copy_(_one_dnn_linear(logits, self._weight.T))
-        self._ops.add_product(self.d_weight, logits.T, x)
+        self._add_to_d_weight(logits.T, x)
         return losses
 
 
@@ -40,14 +45,26 @@ def _one_dnn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+class FusedHead(Head):
+    """For the Hopper kernels, which make no pass over the logits between the products."""
+
+    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
+        softmax = self._ops.softmax_of_product(x, self._weight, targets)
+        torch.mm(softmax.unscaled, self._weight, out=d_x)
+        scales *= softmax.scales
+        self._add_to_d_weight(softmax.unscaled.T, softmax.scaled_x)
+        return softmax.losses
+
+
 class Fp8Head(Head):
     """Every scale comes from the tensor in hand, so there is no history to save or to keep equal on ranks."""
 
     def __init__(self, weight: Tensor, ops: ModuleType) -> None:
         super().__init__(weight, ops)
+        self.d_weight.zero_()
         self._rounded_weight = ops.to_fp8(weight)
 
-    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor) -> Tensor:
+    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
         rounded, weight = self._ops.to_fp8(x), self._rounded_weight
         losses, d_logits = self._ops.cross_entropy_to_fp8(
             fp8.product(rounded, weight.T, short_sum=True), targets
@@ -60,6 +77,8 @@ class Fp8Head(Head):
 def head_for(weight: Tensor, ops: ModuleType, *, in_fp8: bool) -> Head:
     if in_fp8:
         return Fp8Head(weight, ops)
+    if hasattr(ops, "softmax_of_product") and ops.takes_vocabulary(len(weight)):
+        return FusedHead(weight, ops)
     has_one_dnn = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     if weight.is_cpu and weight.dtype == torch.float32 and has_one_dnn:
         return OneDnnHead(weight, ops)

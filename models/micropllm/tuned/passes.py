@@ -67,12 +67,10 @@ class Pass:
     def forward(self, inputs: Tensor, targets: Tensor, mark: Mark) -> Tensor:
         self.inputs = inputs.flatten()
         self.counted = _count_targets(targets, self.config.vocab_size)
-        stream = self.weights.embedding.index_select(0, self.inputs)
-        x, factor = self.ops.round_stream(stream, self.weights.head.cast.dtype)
-        stream = self.ops.start_stream(stream, factor, x.dtype)
+        stream, x, factor = self.ops.embed(self.weights.embedding, self.inputs, self.weights.head.cast.dtype)
         for block in self.blocks:
             x, factor = self._block(block, stream, x, factor)
-        self.normed, self.factor = self.ops.normalise(stream, x, factor), factor
+        self.normed, self.scales = self.ops.normalise(stream, x, factor), factor
         del stream  # memory peaks in the head
         mark("criterion")
         return self._head(targets.flatten())
@@ -96,7 +94,7 @@ class Pass:
         """The mean loss. The summed loss's gradients are taken here too, while each chunk's logits exist."""
         self.d_normed = torch.empty_like(self.normed)
         head = head_for(self.weights.head.cast, self.ops, in_fp8=self._fp8)
-        chunks = (t.split(HEAD_CHUNK) for t in (self.normed, targets, self.d_normed))
+        chunks = (t.split(HEAD_CHUNK) for t in (self.normed, targets, self.d_normed, self.scales))
         losses = list(map(head.losses, *chunks))
         self.d_head = head.d_weight
         return torch.cat(losses).sum() / self.counted
@@ -111,8 +109,7 @@ class Pass:
         if ready:
             ready(self.weights.flat_grad[bounds[-1] :])
         d_stream = self.ops.zero_stream(self.normed)
-        self.d_normed *= (self.factor * scale)[:, None]
-        d = self.ops.norm_backward(self.d_normed, self.normed, torch.ones_like(self.factor), d_stream)
+        d = self.ops.final_norm_backward(self.d_normed, self.normed, self.scales * scale, d_stream)
         del self.d_normed, self.normed
         with self._weight_gradients:
             for number, block in reversed(list(enumerate(self.blocks))):

@@ -42,13 +42,14 @@ def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return stream.to(dtype, copy=True), (mean_square + NORM_EPS).rsqrt()
 
 
-def start_stream(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The stream for `add_to_stream`, which kernels may keep in a form of their own."""
-    return values
+def embed(table: Tensor, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The stream, which kernels may keep in a form of their own, and `round_stream` of it."""
+    stream = table.index_select(0, ids)
+    return stream, *round_stream(stream, dtype)
 
 
 def zero_stream(copy: Tensor) -> Tensor:
-    """The same for `norm_backward`: a gradient of zero, whose copies will be like this one."""
+    """The `d_stream` for `norm_backward`: a gradient of zero, whose copies will be like this one."""
     return torch.zeros_like(copy, dtype=torch.float32)
 
 
@@ -71,6 +72,11 @@ def norm_backward(d_rounded: Tensor, rounded: Tensor, factor: Tensor, d_stream: 
     return d_stream.to(rounded.dtype, copy=True)
 
 
+def final_norm_backward(d_normed: Tensor, normed: Tensor, scales: Tensor, d_stream: Tensor) -> Tensor:
+    """The same for `normalise`. `scales` are its factors, times whatever `d_normed`'s rows still lack."""
+    return norm_backward(d_normed * scales[:, None], normed, torch.ones_like(scales), d_stream)
+
+
 def add_to_rows(table: Tensor, ids: Tensor, d_stream: Tensor) -> None:
     table.index_add_(0, ids, d_stream)
 
@@ -79,11 +85,14 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_product(total: Tensor, a: Tensor, b: Tensor, *, keep: int = 1) -> None:
+    """With `keep=0`, `total` is only written."""
     if total.dtype == a.dtype:
-        total.addmm_(a, b)
-    else:
+        total.addmm_(a, b, beta=keep)
+    elif keep:
         total += a @ b
+    else:
+        total.copy_(a @ b)
 
 
 def gelu_layer(x: Tensor, factor: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:

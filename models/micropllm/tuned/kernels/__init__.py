@@ -1,7 +1,12 @@
-"""Triton and Gluon kernels for Hopper. Each function has a namesake in `plain` that says what it computes."""
+"""Triton and Gluon kernels for Hopper.
+
+Each function, but those of `loss`, has a namesake in `plain` that says what it computes. The stream and its
+gradient are each a `portable.split.Split`.
+"""
 
 from models.micropllm.tuned.kernels.attention import attend
 from models.micropllm.tuned.kernels.attention_backward import attend_backward
+from models.micropllm.tuned.kernels.loss import softmax_of_product, takes_vocabulary
 from models.micropllm.tuned.kernels.parameters import (
     add_gradient,
     cast_weights,
@@ -15,8 +20,13 @@ from models.micropllm.tuned.kernels.products import (
     product,
     project_qkv,
 )
-from models.micropllm.tuned.kernels.rows import cross_entropy, norm_backward
-from models.micropllm.tuned.plain import normalise, round_stream, start_stream
+from models.micropllm.tuned.kernels.rows import (
+    cross_entropy,
+    embed,
+    final_norm_backward,
+    norm_backward,
+    normalise,
+)
 from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product
 from models.micropllm.tuned.portable.split import add_to_rows, zero_stream
@@ -35,14 +45,16 @@ __all__ = [
     "clip_and_update",
     "cross_entropy",
     "cross_entropy_to_fp8",
+    "embed",
+    "final_norm_backward",
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
     "normalise",
     "product",
     "project_qkv",
-    "round_stream",
-    "start_stream",
+    "softmax_of_product",
+    "takes_vocabulary",
     "to_fp8",
     "weight_gradients",
     "zero_stream",

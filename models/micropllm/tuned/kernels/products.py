@@ -9,18 +9,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.extra import libdevice
 
 from models.micropllm.model import Config
+from models.micropllm.tuned import plain
 from models.micropllm.tuned.kernels import matmul, rows, warps
 from models.micropllm.tuned.kernels.matmul import COLUMNS
 from models.micropllm.tuned.kernels.warps import LOG2_E
+from models.micropllm.tuned.portable.layers import add_product
+from models.micropllm.tuned.portable.split import Split, Stream, joined, rest_of
 
 _LOG2_NORMAL_PEAK = gl.constexpr(-0.5 * math.log2(2 * math.pi))
-
-
-@gluon.jit
-def _tile(matrix: gl.tensor, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tensor:
-    """Pointers to a half tile, in the accumulator's layout."""
-    corner = matrix + row.to(gl.int64) * N + column
-    return corner + warps.rows(0, COLUMNS)[:, None] * N + warps.columns(0, COLUMNS)[None, :]
 
 
 @gluon.jit
@@ -108,52 +104,42 @@ def gelu_layer(x: Tensor, factor: Tensor | None, weight: Tensor) -> tuple[Tensor
 
 
 @gluon.jit
-def _slopes(arguments: gl.tuple, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tuple:
-    return warps.zeros(COLUMNS), gl.load(_tile(arguments[0], row, column, N))
-
-
-@gluon.jit
-def _times(
-    y: gl.tensor,
-    slopes: gl.tensor,
-    arguments: gl.tuple,
-    targets: gl.tuple,
-    row: gl.tensor,
-    column: gl.tensor,
-    N: gl.constexpr,
-) -> None:
-    matmul.write(targets, row, column, (y * slopes,))
+def _times_slope(total: gl.tensor, inputs: gl.tuple) -> gl.tensor:
+    return total * inputs[0]
 
 
 def gelu_backward(d_out: Tensor, weight: Tensor, slope: Tensor) -> Tensor:
     d_in = torch.empty_like(slope)
-    matmul.launch(d_out, weight, _slopes, _times, [d_in], (slope,))
+    matmul.launch(d_out, weight, _row_factors, _store, [d_in], (None,), [slope], _times_slope)
     return d_in
 
 
 @gluon.jit
-def _read_stream(arguments: gl.tuple, row: gl.tensor, column: gl.tensor, N: gl.constexpr) -> gl.tuple:
-    return gl.load(_tile(arguments[0], row, column, N)), 0
+def _plus_stream(total: gl.tensor, inputs: gl.tuple) -> gl.tensor:
+    return total + joined(inputs[0], inputs[1])
 
 
 @gluon.jit
 def _write_stream(
     y: gl.tensor,
-    unused: gl.tensor,
+    factors: gl.tensor,
     arguments: gl.tuple,
     targets: gl.tuple,
     row: gl.tensor,
     column: gl.tensor,
     N: gl.constexpr,
 ) -> None:
-    stream, squares = arguments
-    matmul.write(targets, row, column, (y,))
-    gl.store(_tile(stream, row, column, N), y)
-    gl.store(squares + warps.rows(row, COLUMNS) * (N // COLUMNS) + column // COLUMNS, gl.sum(y * y, 1))
+    matmul.write_sums(arguments[1], row, column, y * y, N)
+    copy = y.to(gl.bfloat16)
+    matmul.write(targets, row, column, (copy, rest_of(y, copy)))
 
 
-def add_to_stream(stream: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    tokens, width = stream.shape
-    rounded, squares = x.new_empty(tokens, width), stream.new_empty(tokens, width // COLUMNS.value)
-    matmul.launch(x, weight.T, _read_stream, _write_stream, [rounded], (stream, squares))
-    return rounded, rows.norm_factor(squares, width)
+def add_to_stream(stream: Stream, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(stream, Split):  # a caller's own, in fp32
+        add_product(stream, x, weight.T)
+        return plain.round_stream(stream, x.dtype)
+    before, squares = (stream.copy, stream.rest), matmul.parts_for(stream.copy)
+    stream.copy = torch.empty_like(stream.copy)
+    after = stream.copy, stream.rest
+    matmul.launch(x, weight.T, _row_factors, _write_stream, after, (None, squares), before, _plus_stream)
+    return stream.copy, rows.norm_factor(squares, len(weight))

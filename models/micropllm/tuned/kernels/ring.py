@@ -17,8 +17,8 @@ from models.micropllm.tuned.kernels.renamed import async_load
 
 
 def source(tensor: Tensor, tile: Sequence[int | gl.constexpr]) -> TensorDescriptor:
-    """Describes a bf16 or fp32 tensor to the copy engine."""
-    dtype = gl.float32 if tensor.itemsize == 4 else gl.bfloat16
+    """Describes an int8, bf16 or fp32 tensor to the copy engine."""
+    dtype = {1: gl.int8, 2: gl.bfloat16, 4: gl.float32}[tensor.itemsize]
     shape = [operator.index(size) for size in tile]
     return TensorDescriptor.from_tensor(tensor, shape, gl.NVMMASharedLayout.get_default_for(shape, dtype))
 

@@ -13,11 +13,13 @@ from models.micropllm.tuned.portable.attention import attend, attend_backward, p
 from models.micropllm.tuned.portable.fp8 import cross_entropy_to_fp8, to_fp8
 from models.micropllm.tuned.portable.layers import add_product, gelu_backward, gelu_layer, weight_gradients
 from models.micropllm.tuned.portable.loss import cross_entropy
-from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, normalise, round_stream
+from models.micropllm.tuned.portable.norm import add_to_stream, norm_backward, normalise
 from models.micropllm.tuned.portable.parameters import add_gradient, cast_weights, clip_and_update
-from models.micropllm.tuned.portable.split import add_to_rows, start_stream, zero_stream
+from models.micropllm.tuned.portable.split import add_to_rows, embed, zero_stream
 
 SPREADS_WEIGHT_GRADIENTS = True
+
+final_norm_backward = norm_backward
 
 __all__ = [
     "SPREADS_WEIGHT_GRADIENTS",
@@ -31,14 +33,14 @@ __all__ = [
     "clip_and_update",
     "cross_entropy",
     "cross_entropy_to_fp8",
+    "embed",
+    "final_norm_backward",
     "gelu_backward",
     "gelu_layer",
     "norm_backward",
     "normalise",
     "product",
     "project_qkv",
-    "round_stream",
-    "start_stream",
     "to_fp8",
     "weight_gradients",
     "zero_stream",

@@ -67,7 +67,6 @@ def gelu_backward(d_out: Tensor, weight: Tensor, y: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, keep: int = 1) -> None:
-    """With `keep=0`, `total` is only written."""
     if total.dtype == a.dtype:
         total.addmm_(a, b, beta=keep)
     else:

@@ -27,7 +27,7 @@ def _add_and_normalise(
     stream: tl.tensor,
     normed_before: tl.tensor | None,
     factors_before: tl.tensor | None,
-    addend: tl.tensor | None,
+    addend: tl.tensor,
     normed: tl.tensor,
     factors: tl.tensor,
     count: int,
@@ -40,23 +40,22 @@ def _add_and_normalise(
     x = read(stream, normed_before, at, exists)
     if factors_before is not None:
         x *= 1 / tl.load(factors_before + rows, rows < count, other=1)[:, None]
-    if addend is not None:
-        x += tl.load(addend + at, exists, other=0)
+    x += tl.load(addend + at, exists, other=0)
     factor = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)
     if normed_before is not None:
         write(stream, normed, at, x * factor[:, None], exists)
     else:
         tl.store(normed + at, x * factor[:, None], exists)
-        if addend is not None:
-            tl.store(stream + at, x, exists)
+        tl.store(stream + at, x, exists)
     tl.store(factors + rows, factor, rows < count)
 
 
-def _normalised(stream: Stream, addend: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def add_to_stream(stream: Stream, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    addend = x @ weight.T
     values, normed_before = parts(stream)
     factor_before = stream.factor if isinstance(stream, Split) else None
     count, width = values.shape
-    normed, factor = torch.empty_like(values, dtype=dtype), values.new_empty(count, dtype=torch.float32)
+    normed, factor = torch.empty_like(addend), values.new_empty(count, dtype=torch.float32)
     block = triton.next_power_of_2(width)
     _add_and_normalise[covering(count)](
         values, normed_before, factor_before, addend, normed, factor, count, NORM_EPS, width, block
@@ -64,14 +63,6 @@ def _normalised(stream: Stream, addend: Tensor | None, dtype: torch.dtype) -> tu
     if isinstance(stream, Split):
         stream.copy, stream.factor = normed, factor
     return normed, factor
-
-
-def round_stream(stream: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return _normalised(stream, None, dtype)
-
-
-def add_to_stream(stream: Stream, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _normalised(stream, x @ weight.T, x.dtype)
 
 
 def normalise(stream: Stream, x: Tensor, factor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from models.micropllm.model import NORM_EPS
 from models.micropllm.tuned import plain
 
 
@@ -41,11 +42,22 @@ def _bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def joined(copy: tl.tensor, rest: tl.tensor) -> tl.tensor:
+    return (_bits(copy) + (rest.to(tl.int32) << 8)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def rest_of(values: tl.tensor, copy: tl.tensor) -> tl.tensor:
+    rest = (_bits(values) - _bits(copy) + 128) >> 8
+    # A value halfway between two of bf16's would wrap round, and the rest of a NaN can be anything.
+    return tl.minimum(tl.maximum(rest, -128), 127)
+
+
+@triton.jit
 def read(stream: tl.tensor, copy: tl.tensor | None, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
     values = tl.load(stream + at, exists, other=0)
     if copy is not None:
-        upper = _bits(tl.load(copy + at, exists, other=0))
-        values = (upper + (values.to(tl.int32) << 8)).to(tl.float32, bitcast=True)
+        values = joined(tl.load(copy + at, exists, other=0), values)
     return values
 
 
@@ -54,34 +66,50 @@ def write(stream: tl.tensor, copy: tl.tensor, at: tl.tensor, values: tl.tensor, 
     rounded = values.to(copy.dtype.element_ty)
     tl.store(copy + at, rounded, exists)
     if stream.dtype.element_ty == tl.int8:
-        rest = (_bits(values) - _bits(rounded) + 128) >> 8
-        # A value halfway between two of bf16's would wrap round, and the rest of a NaN can be anything.
-        tl.store(stream + at, tl.minimum(tl.maximum(rest, -128), 127), exists)
+        tl.store(stream + at, rest_of(values, rounded), exists)
     else:
         tl.store(stream + at, values, exists)
 
 
 @triton.jit
-def _split(
-    values: tl.tensor,
-    factors: tl.tensor,
-    rest: tl.tensor,
+def _embed(
+    table: tl.tensor,
+    ids: tl.tensor,
+    stream: tl.tensor,
     copy: tl.tensor,
+    factors: tl.tensor,
+    NORMED: tl.constexpr,
+    EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, exists = row * WIDTH + columns, columns < WIDTH
-    write(rest, copy, at, tl.load(values + at, exists) * tl.load(factors + row), exists)
+    values = tl.load(table + tl.load(ids + row).to(tl.int64) * WIDTH + columns, exists, other=0)
+    factor = tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+    tl.store(factors + row, factor)
+    copied = values * factor if NORMED else values
+    if stream.dtype.element_ty == tl.int8:
+        write(stream, copy, at, copied, exists)
+    else:
+        tl.store(stream + at, values, exists)
+        tl.store(copy + at, copied, exists)
 
 
-def start_stream(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Stream:
-    if dtype != torch.bfloat16:  # fp16 lacks the range to be an upper part
-        return values
-    rows, width = values.shape
-    split = Split(torch.empty_like(values, dtype=dtype), torch.empty_like(values, dtype=torch.int8), factor)
-    _split[(rows,)](values, factor, *parts(split), width, triton.next_power_of_2(width))
-    return split
+def embed(
+    table: Tensor, ids: Tensor, dtype: torch.dtype, *, normed: bool = True
+) -> tuple[Stream, Tensor, Tensor]:
+    known = ids.clamp(0, len(table) - 1) == ids
+    torch._assert_async(known.all(), f"an input is not an id from 0 to {len(table) - 1}")
+    rows, width = len(ids), table.shape[1]
+    splits = dtype == torch.bfloat16  # fp16 lacks the range to be an upper part
+    stream = table.new_empty(rows, width, dtype=torch.int8 if splits else torch.float32)
+    copy, factor = table.new_empty(rows, width, dtype=dtype), table.new_empty(rows)
+    block = triton.next_power_of_2(width)
+    _embed[(rows,)](table, ids.contiguous(), stream, copy, factor, normed, NORM_EPS, width, block)
+    if splits:
+        return Split(copy, stream, factor if normed else None), copy, factor
+    return stream, copy, factor
 
 
 def zero_stream(copy: Tensor) -> Stream:
