@@ -148,7 +148,6 @@ def values_of(split):
 
 @gpu_or_interpreter
 def test_a_split_stream_keeps_15_bits_at_worst_and_what_is_not_finite(kernels):
-
     values = random(5, 70, dtype=torch.float32) * 10.0 ** torch.randint(-30, 30, (5, 70), device=DEVICE)
     halfway, cards_nan = 1 + 2**-8, torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
     values[0, :7] = torch.tensor([0, halfway, -halfway, 2 - 2**-20, torch.inf, -torch.inf, 0])

@@ -17,15 +17,21 @@ class Head:
         self.d_weight = torch.empty_like(weight, dtype=torch.float32)
         self._keep = 0
 
+    def _logits(self, x: Tensor) -> Tensor:
+        return x @ self._weight.T
+
+    def _write_d_x(self, d_logits: Tensor, d_x: Tensor) -> None:
+        torch.mm(d_logits, self._weight, out=d_x)
+
     def _add_to_d_weight(self, a: Tensor, b: Tensor) -> None:
         self._ops.add_product(self.d_weight, a, b, keep=self._keep)
         self._keep = 1
 
     def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
         """Each token's loss. Its gradient is written to `d_x`, but for any factor that goes into `scales`."""
-        logits = x @ self._weight.T
+        logits = self._logits(x)
         losses = self._ops.cross_entropy(logits, targets)
-        torch.mm(logits, self._weight, out=d_x)
+        self._write_d_x(logits, d_x)
         self._add_to_d_weight(logits.T, x)
         return losses
 
@@ -33,12 +39,11 @@ class Head:
 class OneDnnHead(Head):
     """For fp32 on a CPU. PyTorch's own products are MKL's, which took twice as long on an AMD EPYC."""
 
-    def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
-        logits = _one_dnn_linear(x, self._weight)
-        losses = self._ops.cross_entropy(logits, targets)
-        d_x.copy_(_one_dnn_linear(logits, self._weight.T))
-        self._add_to_d_weight(logits.T, x)
-        return losses
+    def _logits(self, x: Tensor) -> Tensor:
+        return _one_dnn_linear(x, self._weight)
+
+    def _write_d_x(self, d_logits: Tensor, d_x: Tensor) -> None:
+        d_x.copy_(_one_dnn_linear(d_logits, self._weight.T))
 
 
 def _one_dnn_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -50,7 +55,7 @@ class FusedHead(Head):
 
     def losses(self, x: Tensor, targets: Tensor, d_x: Tensor, scales: Tensor) -> Tensor:
         softmax = self._ops.softmax_of_product(x, self._weight, targets)
-        torch.mm(softmax.unscaled, self._weight, out=d_x)
+        self._write_d_x(softmax.unscaled, d_x)
         scales *= softmax.scales
         self._add_to_d_weight(softmax.unscaled.T, softmax.scaled_x)
         return softmax.losses

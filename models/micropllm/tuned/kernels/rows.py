@@ -102,4 +102,5 @@ def norm_backward(
 
 
 def final_norm_backward(d_normed: Tensor, normed: Tensor, scales: Tensor, d_stream: Stream) -> Tensor:
+    """Not `portable`'s, which times its tiles, and would do so in a dry run that launches nothing."""
     return norm_backward(d_normed, normed, scales, d_stream, normed=True)
