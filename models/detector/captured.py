@@ -15,6 +15,7 @@ from models.detector.config import CriterionConfig
 from models.detector.data.batch import Batch, Target
 from models.detector.denoising import DRAWS
 from models.detector.model import Detector
+from models.detector.spreading import SpreadAdamW, clip_gradients
 from models.detector.targets import pad_targets
 from models.detector.training import Inputs, Speedups, Trainer, TrainingConfig
 from models.runtime.exchange import Exchange
@@ -57,6 +58,9 @@ def rehearsal(trainer: Trainer) -> Iterator[None]:
 
 class CapturedTrainer(Trainer):
     """A graph reads fixed addresses: resume with `load_state_dict`, and never move the model."""
+
+    # More launches cost the host time, so this pays only in a graph.
+    _adamw = SpreadAdamW
 
     def __init__(
         self, model: Detector, criterion: CriterionConfig, config: TrainingConfig, speedups: Speedups
@@ -140,6 +144,9 @@ class CapturedTrainer(Trainer):
         with self._summing():
             self._loss.copy_(self._backward(inputs, self._weight))
         self._update(*self._shares)
+
+    def _clip(self) -> None:
+        clip_gradients(self.parameters, self.config.max_gradient_norm)
 
     def _blank(self, shape: Shape) -> Inputs:
         """The tensors that a graph will read, holding for now images of noise with a box each."""

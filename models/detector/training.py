@@ -75,6 +75,8 @@ def as_fractions(images: Tensor) -> Tensor:
 class Trainer:
     """`model` holds the weights and `module` is what gets called. For DDP, wrap that, or call `join`."""
 
+    _adamw: type[torch.optim.AdamW] = torch.optim.AdamW
+
     def __init__(
         self,
         model: Detector,
@@ -97,7 +99,7 @@ class Trainer:
         self.module: nn.Module = CastOnce(model) if speedups.fused_kernels else model
         self.ema = ForeachEMA(model) if speedups.foreach_ema else LoopEMA(model)
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimiser = torch.optim.AdamW(
+        self.optimiser = self._adamw(
             parameter_groups(model, config.groups),
             config.learning_rate,
             weight_decay=config.weight_decay,
@@ -225,10 +227,13 @@ class Trainer:
 
     def _update(self, keep: float | Tensor, take: float | Tensor) -> None:
         self.scaler.unscale_(self.optimiser)
-        nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm)
+        self._clip()
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
         self.watch.next_step()
         self.mark("EMA")
         self.ema.blend(self.model, keep, take)
+
+    def _clip(self) -> None:
+        nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient_norm)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.detector import aside, synthetic
+from models.detector import aside, spreading, synthetic
 from models.detector.captured import CapturedTrainer, Shape, rehearsal
 from models.detector.config import PRESETS, CriterionConfig
 from models.detector.criterion import tuned
@@ -101,6 +101,30 @@ def test_gradients_that_are_taken_aside_are_autograds(device, monkeypatch):
         if expected.dim() > 1:
             assert distance([found], [expected]) <= tolerance
     assert distance(gradients(two_streams=True), wanted) <= tolerance
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_update_in_shares_has_pytorchs_bits_and_obeys_a_scaler(device):
+    def train(kind, clip):
+        generator, scaler, hooked = torch.Generator().manual_seed(0), torch.amp.GradScaler(device), []
+        weights = [torch.randn(3 * n, generator=generator).to(device).requires_grad_() for n in range(1, 24)]
+        groups = [{"params": weights[:19]}, {"params": weights[19:], "lr": 0.5, "amsgrad": True}]
+        optimiser = kind(groups, fused=True)
+        optimiser.register_step_pre_hook(lambda *_: hooked.append(1))
+        for factor in (1, math.inf, 3):
+            optimiser.zero_grad()
+            scaler.scale(factor * sum(weight.square().sum() for weight in weights[1:])).backward()
+            scaler.unscale_(optimiser)
+            clip(weights, 0.1)
+            scaler.step(optimiser)
+            scaler.update()
+        assert len(hooked) == 3 and optimiser.state[weights[1]]["step"] == 2
+        return flat(weights), flat(weight.grad for weight in weights[1:])
+
+    plain = train(torch.optim.AdamW, torch.nn.utils.clip_grad_norm_)
+    assert train(spreading.SpreadAdamW, torch.nn.utils.clip_grad_norm_)[0].equal(plain[0])
+    for found, wanted in zip(train(spreading.SpreadAdamW, spreading.clip_gradients), plain, strict=True):
+        assert distance([found], [wanted]) < 1e-6  # the norm is summed in another order
 
 
 def test_frozen_layers_leave_no_work_on_the_second_stream(monkeypatch):
