@@ -42,12 +42,15 @@ class Aside:
         finally:
             current.reset(token)
 
-    def convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+    def convolve(self, conv: nn.Conv2d, x: Tensor, as_product: bool) -> Tensor:
         """For one with no bias."""
         weight = conv.weight.detach()
         x = x.to(weight.dtype)
         y = conv._conv_forward(x, weight, None)
-        return self._attach(y, x, functools.partial(_of_conv, conv, weight), conv.weight)
+        gradients = functools.partial(_of_conv, conv, weight)
+        if as_product:
+            gradients = functools.partial(_of_pointwise, weight)
+        return self._attach(y, x, gradients, conv.weight)
 
     def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         x = x.to(layer.weight.dtype)
@@ -114,6 +117,11 @@ def _of_conv(conv: nn.Conv2d, weight: Tensor, x: Tensor, d_y: Tensor) -> Sequenc
     shape = conv.stride, conv.padding, conv.dilation, False, conv.output_padding, conv.groups
     _, d_weight, _ = torch.ops.aten.convolution_backward(d_y, x, weight, None, *shape, [False, True, False])
     return [d_weight]
+
+
+def _of_pointwise(weight: Tensor, x: Tensor, d_y: Tensor) -> Sequence[Tensor]:
+    x, d_y = (each.permute(0, 2, 3, 1).flatten(0, 2) for each in (x, d_y))
+    return [(d_y.T @ x).as_strided(weight.shape, weight.stride())]
 
 
 def _of_linear(x: Tensor, d_y: Tensor) -> Sequence[Tensor]:

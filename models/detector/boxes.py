@@ -60,7 +60,7 @@ def move_edges(reference: Tensor, offsets: Tensor, scale: Tensor) -> Tensor:
 
 
 @functools.cache
-def _standard_offsets(device: torch.device, dtype: torch.dtype) -> Tensor:
+def standard_offsets(device: torch.device, dtype: torch.dtype) -> Tensor:
     one = torch.ones(1, dtype=dtype, device=device)
     return bin_offsets(one * EDGE_REACH, one * EDGE_SCALE)
 
@@ -71,7 +71,7 @@ def edge_bins(reference: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     low, high = corners(target)
     unit = (size / EDGE_SCALE).clamp(min=_TINY)
     offsets = torch.cat([(centre - low) / unit, (high - centre) / unit], -1) - EDGE_SCALE / 2
-    table = _standard_offsets(offsets.device, offsets.dtype)
+    table = standard_offsets(offsets.device, offsets.dtype)
     below = (torch.bucketize(offsets, table, right=True) - 1).clamp(0, BINS - 2)
     start = table[below]
     return below, ((offsets - start) / (table[below + 1] - start)).clamp(0, 1)

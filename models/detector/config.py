@@ -10,6 +10,12 @@ STRIDE = 32
 WORST_COST = 1e6
 """What a matching cost that is not finite is replaced with."""
 
+ORDINARY = -2
+"""The group of the queries that are not for denoising."""
+
+TEMPERATURE = 5.0
+"""Of the softmax with which the last decoder layer teaches the others."""
+
 
 class Stage(NamedTuple):
     middle: int

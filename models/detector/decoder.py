@@ -42,7 +42,7 @@ def summarise(edges: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     return (probabilities * offsets).sum(-1), torch.cat([peaks, peaks.mean(-1, keepdim=True)], -1)
 
 
-class DecoderLayer(nn.Module):
+class DecoderLayer(Fusable):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         width = config.width
@@ -60,8 +60,9 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, position: Tensor, boxes: Tensor, memory: Memory, visible: Tensor | None
     ) -> Tensor:
         x = self.attention_norm(x, self.attention(x, position, visible))
-        seen = self.look(x + position, boxes, memory)
-        x = self.gate_norm(x, seen, self.gate(torch.cat([x, seen], -1)))
+        alone, placed = self.alone_and_with(x, position)
+        seen = self.look(placed, boxes, memory)
+        x = self.gate_norm(x, seen, self.gate(torch.cat([alone, seen.to(alone.dtype)], -1)))
         return self.mlp_norm(x, self.mlp(x))
 
 
@@ -86,7 +87,7 @@ class Head(Fusable):
         return moves, self.quality(peaks.flatten(-2))
 
 
-class Decoder(nn.Module):
+class Decoder(Fusable):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         width = config.width
@@ -107,13 +108,14 @@ class Decoder(nn.Module):
             assert isinstance(head, Head)
             previous = x.detach()
             x = layer(x, self.position(boxes).clamp(-10, 10), boxes, memory, visible)
-            logits = full_precision(head.classify(x))
             if index == 0:
-                pre_logits = logits
+                pre_logits = logits = full_precision(head.classify(x))
                 pre_boxes = (self.first_box(x) + boxes.logit(1e-5)).sigmoid()
                 edges = full_precision(head.refine(x)).unflatten(-1, (4, BINS))
             else:
-                edges = edges + head.refine(x + previous).unflatten(-1, (4, BINS))
+                alone, with_previous = self.alone_and_with(x, previous)
+                logits = full_precision(head.classify(alone))
+                edges = edges + head.refine(with_previous).unflatten(-1, (4, BINS))
             moves, quality = head(edges, offsets)
             all_logits.append(logits + quality)
             all_boxes.append(move_edges(pre_boxes.detach(), moves, self.edge_scale))

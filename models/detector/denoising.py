@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from models.detector.boxes import corners
+from models.detector.config import ORDINARY
 from models.detector.targets import PaddedTargets
 
 DRAWS = 6
@@ -36,8 +37,12 @@ def add_noise(targets: PaddedTargets, noise: Tensor, classes: int) -> NoisedQuer
     return NoisedQueries(labels.masked_fill(~real, classes), boxes, targets.slot_groups)
 
 
-def visibility(groups: Tensor, queries: int) -> Tensor:
+def all_groups(groups: Tensor, queries: int) -> Tensor:
+    """The denoising queries' groups, and then the ordinary queries'."""
+    return F.pad(groups, (0, queries), value=ORDINARY)
+
+
+def visibility(groups: Tensor, queries: int = 0) -> Tensor:
     """Who may attend to whom: all see the ordinary queries, and a denoising query its own group too."""
-    ordinary = -2
-    groups = F.pad(groups, (0, queries), value=ordinary)
-    return (groups[:, None] == groups) | (groups == ordinary)
+    groups = all_groups(groups, queries)
+    return (groups[:, None] == groups) | (groups == ORDINARY)

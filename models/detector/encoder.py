@@ -1,6 +1,7 @@
 """The hybrid encoder: attention on the coarsest map, then a pass down the pyramid and one back up."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +48,7 @@ class GlobalAttention(nn.Module):
         return x if is_channels_last(features) else x.contiguous()
 
 
-class Branch(nn.Module):
+class Branch(Fusable):
     """Half of the channels go through a RepVGG block and half go around it."""
 
     def __init__(self, inputs: int, channels: int) -> None:
@@ -57,10 +58,19 @@ class Branch(nn.Module):
         self.point = ConvNorm(channels, channels, 1)
         self.exit = ConvNorm(channels, channels, 3, "silu")
 
-    def forward(self, x: Tensor) -> Tensor:
-        through, around = self.entry(x).chunk(2, 1)
+    def forward(self, x: Tensor, home: Tensor | None = None) -> Tensor:
+        x = self.entry(x)
+        if self.runs_fused_on_map(x):
+            from models.detector.kernels.routing import fused_add, fused_halves
+
+            through, around = fused_halves(x)
+            return self.exit(fused_add(self._block(through), around), home)
+        through, around = x.chunk(2, 1)
         through = through.clone()  # once, or each convolution would copy the slice, forward and backward
-        return self.exit(F.silu(self.wide(through) + self.point(through)) + around)
+        return self.exit(self._block(through) + around)
+
+    def _block(self, x: Tensor) -> Tensor:
+        return F.silu(self.wide(x) + self.point(x))
 
 
 class Fusion(Fusable):
@@ -75,9 +85,18 @@ class Fusion(Fusable):
         self.tap = Tap()
 
     def forward(self, neighbour: Tensor, resident: Tensor) -> Tensor:
-        x, half = self.tap(self.entry(self._join(neighbour, resident)), resident.shape[1])
-        first, read = self.tap(self.first(half))
-        return self.exit(join_channels([x, first, self.second(read)]))
+        x, width = self._join(neighbour, resident), resident.shape[1]
+        if self.runs_fused_on_map(x) and width % 32 == 0:
+            from models.detector.kernels.routing import Joining
+
+            joining = Joining(x, [2 * width, width // 4, width // 4])
+            return self.exit(joining.join(self._parts(x, width, joining.homes)))
+        return self.exit(join_channels(self._parts(x, width, [None, None, None])))
+
+    def _parts(self, x: Tensor, width: int, homes: Sequence[Tensor | None]) -> list[Tensor]:
+        x, half = self.tap(self.entry(x, homes[0]), width)
+        first, read = self.tap(self.first(half, homes[1]))
+        return [x, first, self.second(read, homes[2])]
 
     def _join(self, neighbour: Tensor, resident: Tensor) -> Tensor:
         """A coarser neighbour is doubled in size first."""

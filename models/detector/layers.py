@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from models.detector import aside, kernels
+from models.detector.denoising import visibility
 from models.detector.folding import foldable, folded_conv
+from models.runtime.compilers import emulates_bf16
 
 Activation = Literal["none", "silu", "scaled_relu"]
 NORM_EPS = 1e-5
@@ -26,6 +28,14 @@ class Fusable(nn.Module):
     def runs_fused_on_map(self, x: Tensor) -> bool:
         """The kernels for feature maps need channels-last, and channels in eights."""
         return self.runs_fused(x) and is_channels_last(x) and x.shape[1] % 8 == 0
+
+    def alone_and_with(self, x: Tensor, addend: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` and `x + addend`, for matrix products to read. A kernel rounds both as autocast would."""
+        if self.runs_fused(x) and x.shape == addend.shape and torch.is_autocast_enabled(x.device.type):
+            from models.detector.kernels.sums import fused_round
+
+            return fused_round(x, addend, torch.get_autocast_dtype(x.device.type))
+        return x, x + addend
 
 
 def full_precision(x: Tensor) -> Tensor:
@@ -44,6 +54,32 @@ def join_channels(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), 1)
 
 
+class Conv(Fusable, nn.Conv2d):
+    """It has no bias."""
+
+    def is_product(self, x: Tensor) -> bool:
+        """Whether it runs as a matrix product, which unlike cuDNN reads a slice of channels where it lies."""
+        if not (self.runs_fused(x) and x.stride(1) == 1 and x.element_size() == 2):
+            return False
+        return self.kernel_size == self.stride == (1, 1) and self.groups == 1
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.is_product(input):
+            pixels = input.permute(0, 2, 3, 1)
+            y = F.linear(pixels.flatten(0, 2), weight.flatten(1))
+            return y.unflatten(0, pixels.shape[:3]).permute(0, 3, 1, 2)
+        if self.runs_fused_on_map(input) and self._shrinks(input):
+            from models.detector.kernels.depthwise import fused_shrink
+
+            return fused_shrink(input, weight)
+        return super()._conv_forward(input, weight, bias)
+
+    def _shrinks(self, x: Tensor) -> bool:
+        depthwise = self.groups == self.in_channels == self.out_channels
+        even = x.shape[2] % 2 == x.shape[3] % 2 == 0
+        return depthwise and even and (self.kernel_size, self.stride) == ((3, 3), (2, 2))
+
+
 class ConvNorm(Fusable):
     """Convolution, batch norm, activation. `scaled_relu` is a ReLU with a learnt scalar gain and shift."""
 
@@ -59,24 +95,28 @@ class ConvNorm(Fusable):
     ) -> None:
         super().__init__()
         groups = inputs if depthwise else 1
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, groups=groups, bias=False)
+        self.conv = Conv(inputs, outputs, kernel, stride, (kernel - 1) // 2, groups=groups, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
         self.activation = activation
         self.gain = nn.Parameter(torch.ones(1)) if activation == "scaled_relu" else None
         self.shift = nn.Parameter(torch.zeros(1)) if activation == "scaled_relu" else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.runs_fused(x) and self.conv.kernel_size == (3, 3) and foldable(self.conv, x):
-            return self.normalise(folded_conv(self.conv, x))
-        if gradients_aside := aside.current.get():
-            return self.normalise(gradients_aside.convolve(self.conv, x))
-        return self.normalise(self.conv(x))
+    def forward(self, x: Tensor, home: Tensor | None = None) -> Tensor:
+        """A kernel writes the result into `home`, which is a slice of a wider map. Plain code ignores it."""
+        return self.normalise(self._convolve(x), home)
 
-    def normalise(self, x: Tensor) -> Tensor:
+    def _convolve(self, x: Tensor) -> Tensor:
+        if self.runs_fused(x) and self.conv.kernel_size == (3, 3) and foldable(self.conv, x):
+            return folded_conv(self.conv, x)
+        if gradients_aside := aside.current.get():
+            return gradients_aside.convolve(self.conv, x, self.conv.is_product(x))
+        return self.conv(x)
+
+    def normalise(self, x: Tensor, home: Tensor | None = None) -> Tensor:
         if self.runs_fused_on_map(x) and self.norm.training:
             from models.detector.kernels.batch_norm import norm_and_activate
 
-            return norm_and_activate(x, self.norm, self.activation, self.gain, self.shift)
+            return norm_and_activate(x, self.norm, self.activation, self.gain, self.shift, home)
         x = self.norm(x)
         if self.gain is not None and self.shift is not None:
             return (x.relu() * self.gain + self.shift).to(x.dtype)
@@ -87,7 +127,7 @@ class Tap(Fusable):
     """A map on its way to a `cat`, and its channels from `start` on, for a convolution that reads them."""
 
     def forward(self, x: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
-        if self.runs_fused_on_map(x) and start % 8 == 0:
+        if self.runs_fused(x) and x.stride(1) == 1 and x.shape[1] % 8 == start % 8 == 0:
             from models.detector.kernels.routing import fused_tap
 
             return fused_tap(x, start)
@@ -149,7 +189,7 @@ class MLP(nn.Module):
         return self
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Fusable):
     """Positions are added to the queries and keys, and not to the values."""
 
     def __init__(self, width: int, heads: int) -> None:
@@ -160,9 +200,23 @@ class SelfAttention(nn.Module):
         self.output = Linear(width, width)
 
     def forward(self, x: Tensor, position: Tensor, visible: Tensor | None = None) -> Tensor:
-        query, key = self.query_key(x + position).unflatten(-1, (2, self.heads, -1)).unbind(2)
+        """`visible` is a mask, or each token's group as `visibility` takes them."""
+        x, placed = self.alone_and_with(x, position)
+        query_key = self.query_key(placed).unflatten(-1, (2, self.heads, -1))
         value = self.value(x).unflatten(-1, (self.heads, -1))
-        mixed = F.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask=visible
-        )
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.output(self._mix(query_key, value, visible).flatten(2))
+
+    def _mix(self, query_key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        if visible is not None and visible.dim() == 1:
+            if self._has_kernel(value):
+                from models.detector.kernels.attention import fused_attention
+
+                return fused_attention(query_key, value, visible)
+            visible = visibility(visible)
+        query, key = (part.transpose(1, 2) for part in query_key.unbind(2))
+        return F.scaled_dot_product_attention(query, key, value.transpose(1, 2), visible).transpose(1, 2)
+
+    def _has_kernel(self, value: Tensor) -> bool:
+        # Triton leaves the matrix units of cards before Ampere unused.
+        matrix_units = value.element_size() == 2 and not emulates_bf16(value.device)
+        return matrix_units and self.runs_fused(value) and value.shape[-1] in (16, 32, 64)

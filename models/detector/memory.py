@@ -11,6 +11,8 @@ class Memory(NamedTuple):
     tokens: Tensor  # [batch, pixels, width]
     rows: int
     columns: int
+    links: list[Tensor] | None = None
+    """Stand-ins for `tokens`, a chain along which the kernels that sample them hand one float32 gradient."""
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from models.detector.backbone import Backbone
 from models.detector.config import STRIDE, DetectorConfig
 from models.detector.decoder import Decoder, Groups, class_head, decoder_mlp
-from models.detector.denoising import NoisedQueries, visibility
+from models.detector.denoising import NoisedQueries, all_groups, visibility
 from models.detector.encoder import Encoder
 from models.detector.layers import Fusable, Linear, ResidualNorm, full_precision
 from models.detector.memory import Memory
@@ -83,7 +83,7 @@ class Proposals(nn.Module):
         return self.classify(self.norm(self.embed(tokens), rounded=True)).detach().amax(-1)
 
 
-class Detector(nn.Module):
+class Detector(Fusable):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         self.config = config
@@ -105,16 +105,16 @@ class Detector(nn.Module):
     ) -> Predictions:
         """`images` is [batch, 3, height, width], in [0, 1]. Each part is run as `call(part, *inputs)`."""
         check_image_size(self.config, *images.shape[2:])
-        maps = call(self.encoder, call(self.backbone, images))
-        tokens = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], 1)
-        memory = Memory(tokens, *maps[0].shape[2:])
+        memory = self._flatten(call(self.encoder, call(self.backbone, images)))
         content, proposed_logits, proposed_boxes = call(self.proposals, memory)
 
         x, boxes, visible = content.detach(), proposed_boxes.detach(), None
         if noised is not None:
             x = torch.cat([self.label_embedding(noised.labels), x], 1)
             boxes = torch.cat([noised.boxes, boxes], 1)
-            visible = visibility(noised.groups, self.config.queries)
+            visible = all_groups(noised.groups, self.config.queries)
+            if not self.runs_fused(x):
+                visible = visibility(visible)
         decoded = call(self.decoder, x, boxes, memory, visible)
 
         sizes = [x.shape[1] - self.config.queries, self.config.queries]
@@ -126,3 +126,12 @@ class Detector(nn.Module):
             ),
             Groups(*denoising),
         )
+
+    def _flatten(self, maps: list[Tensor]) -> Memory:
+        tokens = [x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps]
+        rows, columns = maps[0].shape[2:]
+        if self.runs_fused(maps[0]):
+            from models.detector.kernels.deformable import linked_memory
+
+            return linked_memory(tokens, rows, columns)
+        return Memory(torch.cat(tokens, 1), rows, columns)

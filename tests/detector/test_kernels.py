@@ -6,6 +6,7 @@ Without a GPU the kernels run under Triton's interpreter, which must be on befor
 
 import copy
 import os
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -16,13 +17,19 @@ from torch import nn
 
 from models.detector.backbone import Stem
 from models.detector.boxes import BINS
+from models.detector.config import PRESETS, CriterionConfig
+from models.detector.criterion import reference
 from models.detector.criterion.terms import matching_cost
 from models.detector.data.render import render_fused, render_plain
 from models.detector.data.transforms import Colour, Plan
-from models.detector.decoder import PEAKS, summarise
+from models.detector.decoder import PEAKS, Groups, summarise
 from models.detector.deformable import Memory, sample
+from models.detector.denoising import all_groups, visibility
 from models.detector.ema import ForeachEMA, LoopEMA
+from models.detector.encoder import Fusion
 from models.detector.layers import ConvNorm, Linear, ResidualNorm, Tap
+from models.detector.model import Detector, Predictions
+from tests.detector.test_criterion import RULES, make_case, run_tuned
 
 pytest.importorskip("triton")
 
@@ -84,8 +91,9 @@ def feature_map(*shape, dtype):
 def test_batch_norm(activation, channels, mean, dtype, monkeypatch):
     from models.detector.kernels import batch_norm
 
-    if INTERPRETED:
-        monkeypatch.setattr(batch_norm, "PARTS", 2)  # so that a small map takes a program several tiles
+    if INTERPRETED:  # so that a small map takes a program several tiles
+        for name in ("SUMMING", "ACTIVATING", "INPUT_GRADIENT"):
+            monkeypatch.setattr(batch_norm, name, batch_norm.Tiling(programs=2, warps=1, depth=4))
     fused, plain = fused_and_plain(ConvNorm(channels, channels, 1, activation))
     # A ReLU's gradient jumps at 0, so no value may lie within rounding of it: these take a few levels.
     x = (
@@ -150,6 +158,130 @@ def test_deformable_attention(dtype):
 
 @kernel
 @dtypes
+@pytest.mark.parametrize("used", [(0, 1, 2), (0, 2), (1,), ()], ids=str)
+def test_layers_that_sample_one_memory_share_its_gradient(used, dtype):
+    from models.detector.kernels.deformable import fused_sample, linked_memory
+
+    maps = [torch.randn(2, pixels, 16, device=DEVICE).to(dtype) for pixels in (32, 8, 2)]
+    plans = torch.randn(3, 2, 3, 2, 4, 3, device=DEVICE).to(dtype)
+    boxes = torch.rand(2, 3, 4, device=DEVICE)
+
+    def fused(*maps):
+        memory = linked_memory(maps, 4, 8)
+        samples = [fused_sample(memory, plan, boxes, (1, 2, 1)) for plan in plans]
+        return memory.tokens[:, ::3], *(samples[index] for index in used)
+
+    def plain(*maps):
+        memory = Memory(torch.cat(maps, 1), 4, 8)
+        samples = [sample(memory, plan.double(), boxes.double(), (1, 2, 1)) for plan in plans]
+        return memory.tokens[:, ::3], *(samples[index] for index in used)
+
+    compare(fused, plain, maps, TOLERANCES[dtype])
+
+
+@kernel
+@dtypes
+@pytest.mark.parametrize(("slots", "queries"), [(0, 5), (150, 9), (200, 300)][: 2 if INTERPRETED else 3])
+def test_attention_in_groups(slots, queries, dtype):
+    from models.detector.kernels.attention import fused_attention
+
+    # The last denoising queries are padding, and many see no key in their first tiles.
+    slot = torch.arange(slots, device=DEVICE)
+    groups = all_groups((slot // 14).where(slot < 140, -1), queries)
+    query_key = torch.randn(2, slots + queries, 2, 3, 32, device=DEVICE).to(dtype)
+    value = torch.randn(2, slots + queries, 3, 32, device=DEVICE).to(dtype)
+
+    def plain(query_key, value):
+        query, key = query_key.transpose(1, 3).unbind(2)
+        mixed = F.scaled_dot_product_attention(query, key, value.transpose(1, 2), visibility(groups))
+        return (mixed.transpose(1, 2),)
+
+    compare(lambda *x: (fused_attention(*x, groups),), plain, [query_key, value], TOLERANCES[dtype])
+
+
+@kernel
+@dtypes
+@pytest.mark.parametrize("channels", [8, 96, 512])
+def test_shrinking(channels, dtype):
+    from models.detector.kernels.depthwise import fused_shrink
+
+    compare(
+        lambda x, weight: (fused_shrink(x, weight),),
+        lambda x, weight: (F.conv2d(x, weight, stride=2, padding=1, groups=channels),),
+        [feature_map(2, channels, 6, 10, dtype=dtype), feature_map(channels, 1, 3, 3, dtype=dtype)],
+        TOLERANCES[dtype],
+    )
+
+
+@kernel
+def test_rounding_has_autocasts_bits():
+    from models.detector.kernels.sums import fused_round
+
+    x = torch.randn(3, 50, 48, device=DEVICE, requires_grad=True)
+    addend = torch.randn_like(x, dtype=torch.float16, requires_grad=True)
+    incoming = torch.randn(3, 50, 96, device=DEVICE).half().chunk(2, -1)
+    found, wanted = (
+        (*outputs, *torch.autograd.grad(outputs, (x, addend), incoming))
+        for outputs in (fused_round(x, addend, torch.float16), (x.half(), (x + addend).half()))
+    )
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@kernel
+@pytest.mark.parametrize("frozen", [None, "entry.norm", "second.exit.norm"])
+def test_the_fused_fusion(frozen):
+    """A norm that keeps its statistics runs no kernel, so its result is not in its place in the `cat`."""
+    fused, plain = layers = fused_and_plain(Fusion(32).to(memory_format=torch.channels_last))
+    for layer in layers if frozen else ():
+        layer.get_submodule(frozen).eval()
+    weights = [[weight for weight in layer.parameters() if weight.dim() > 1] for layer in layers]
+    maps = [feature_map(2, 32, 2 * n, 3 * n, dtype=torch.float32) for n in (1, 2)]
+    compare(lambda *x: (fused(*x),), lambda *x: (plain(*x),), maps, 1e-4, weights)
+
+
+@kernel
+@pytest.mark.parametrize("taken_aside", [False, True])
+def test_a_pointwise_convolution_reads_a_slice_where_it_lies(taken_aside):
+    from models.detector.aside import Aside
+
+    fused, plain = fused_and_plain(ConvNorm(16, 24).conv)
+    fused.half()
+    plain.weight.data.copy_(fused.weight)
+    x = feature_map(2, 48, 5, 7, dtype=torch.float16)[:, 32:].requires_grad_()
+    assert fused.is_product(x)
+    aside = Aside(x.device)
+    with aside.taking([fused.weight]):
+        y = aside.convolve(fused, x, as_product=True) if taken_aside else fused(x)
+    incoming = torch.randn_like(y)
+    dx, d_weight = torch.autograd.grad(y, (x, fused.weight), incoming, allow_unused=True)
+    wanted = plain(x.double())
+    gradients = torch.autograd.grad(wanted, (x, plain.weight), incoming.double())
+    assert_near([y, dx, *aside.collect([d_weight])], [wanted, *gradients], 1e-3)
+
+
+@kernel
+@pytest.mark.parametrize("loss", ["mal", "vfl"])
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("counts", [[5, 0, 2], [0, 0], [11]], ids=str)
+def test_each_loss_has_its_own_gradient(counts, ties, loss):
+    config = CriterionConfig(6, loss, denoising=6, **RULES)
+    predictions, targets = make_case(1, counts, 7, ties, config, torch.float32, DEVICE)
+    predictions.ordinary.boxes.data[1, :, ::2, 2] *= -1  # refined edges can cross
+    exact = Predictions(*(Groups(*(part.double() for part in groups)) for groups in predictions))
+    found, wanted = run_tuned(predictions, targets, config), reference.criterion(exact, targets, config)
+    assert "_Losses" in found["loss_bbox"].grad_fn.next_functions[0][0].next_functions[0][0].name()
+
+    weights = torch.rand(len(wanted), device=DEVICE)
+    results = []
+    for losses in (found, wanted):
+        values = torch.stack([losses[key] for key in wanted])
+        results.append([values, *torch.autograd.grad((values * weights).sum(), list(chain(*predictions)))])
+    assert_near(*results, 1e-5)
+    torch.testing.assert_close(results[0][0].double(), results[1][0], rtol=1e-5, atol=1e-7)
+
+
+@kernel
+@dtypes
 @pytest.mark.parametrize("start", [0, 24])
 def test_taps(start, dtype):
     fused, plain = Tap(), Tap()
@@ -199,6 +331,43 @@ def test_bias_gradients(outputs, monkeypatch):
     compare(
         lambda x: (fused(x),), lambda x: (plain(x),), [torch.randn(3, 70, 8, device=DEVICE)], 2e-5, parameters
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("part", ["maps", "decoder"])
+def test_in_16_bits_the_kernels_are_as_near_to_fp32_as_autocast(part, dtype):
+    """Without the choice of queries between the two parts, which rounding can change."""
+    config = PRESETS["small"]
+    model = Detector(config).to(DEVICE, memory_format=torch.channels_last)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter) * parameter.requires_grad
+    images = feature_map(4, 3, 128, 128, dtype=torch.float32)
+    maps = [feature_map(4, config.width, n, n, dtype=dtype).float().requires_grad_() for n in (16, 8, 4)]
+    queries, boxes = torch.randn(4, 140, config.width, device=DEVICE), torch.rand(4, 140, 4, device=DEVICE)
+    groups = all_groups(torch.arange(40, device=DEVICE) // 8, 100)
+
+    def outputs_and_gradients(fused, precision):
+        model.fuse(fused)
+        with torch.autocast(DEVICE, dtype, enabled=precision != torch.float32):
+            if part == "maps":
+                outputs = model.encoder(model.backbone(images))
+                leaves = [*model.backbone.parameters(), *model.encoder.parameters()]
+            else:
+                outputs = model.decoder(
+                    queries, boxes, model._flatten([x.to(precision) for x in maps]), groups
+                )
+                leaves = [*maps, *(weight for weight in model.decoder.parameters() if weight.requires_grad)]
+        torch.manual_seed(1)
+        loss = sum((output * torch.randn(output.shape, device=DEVICE)).sum() for output in outputs)
+        gradients = torch.autograd.grad(loss / 1000, leaves)
+        return [torch.cat([x.float().flatten() for x in each]) for each in (outputs, gradients)]
+
+    results = (outputs_and_gradients(*way) for way in ((False, torch.float32), (False, dtype), (True, dtype)))
+    for exact, autocast, found in zip(*results, strict=True):
+        error, allowed = (((x - exact).norm() / exact.norm()).item() for x in (found, autocast))
+        print(f"{error:.2%} from fp32, and autocast {allowed:.2%}")
+        assert error < 1.25 * allowed
 
 
 @kernel

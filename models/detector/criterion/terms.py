@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from models.detector.boxes import edge_bins, iou_and_giou
-from models.detector.config import WORST_COST
+from models.detector.config import TEMPERATURE, WORST_COST
 from models.runtime.graphs import on_host
 
 WEIGHTS = {"mal": 1.0, "vfl": 1.0, "bbox": 5.0, "giou": 2.0, "fgl": 0.15, "ddf": 1.5}
-TEMPERATURE = 5.0
 
 
 def matching_cost(logits: Tensor, boxes: Tensor, target_boxes: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 A matching here is a tensor that holds each query's target, or -1.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
@@ -16,19 +14,8 @@ from models.detector.config import CriterionConfig
 from models.detector.criterion import terms
 from models.detector.decoder import Groups
 from models.detector.model import Predictions
+from models.detector.pairing import Pairing
 from models.detector.targets import PaddedTargets
-
-
-class Pairing(NamedTuple):
-    """What the losses of one `Groups` are taken against."""
-
-    own: Tensor  # [groups, batch, queries]
-    union: Tensor  # [batch, queries]
-    most_pairs: int  # no image has more in the union
-    exists: Tensor  # [queries], False for padding
-    pays: Tensor  # which background terms count; broadcasts to the logits
-    per_box: Tensor
-    per_pair: Tensor
 
 
 def assign(cost: Tensor, counts: Tensor) -> Tensor:
@@ -98,10 +85,9 @@ def _pick(stacked: Tensor, queries: Tensor) -> Tensor:
     return stacked.gather(2, index.expand(len(stacked), -1, -1, *trailing))
 
 
-def _losses(
-    groups: Groups, pairing: Pairing, targets: PaddedTargets, balance: Tensor, loss: str
-) -> dict[str, Tensor]:
-    """Each kind of loss, unweighted, with one value for each of the first groups that have it."""
+def _plain_losses(
+    groups: Groups, pairing: Pairing, targets: PaddedTargets, ddf_weights: tuple[Tensor, Tensor], loss: str
+) -> tuple[Tensor, ...]:
     layers = len(groups.edges)
     # Few queries have a target, so those come first and the rest are left out of the pair losses.
     owners, queries = (part[:, : pairing.most_pairs] for part in pairing.union.sort(descending=True))
@@ -113,18 +99,39 @@ def _losses(
     edge_losses = terms.edge_loss(_pick(groups.edges, queries), boxes[layers].detach(), target_boxes)
     share = paired / pairing.per_pair
 
+    matched_share, confidences = ddf_weights
+    weights = confidences.repeat(layers - 1, 1, 1)
+    weights.scatter_add_(2, queries.expand_as(iou[:-1]), iou[:-1] * matched_share)
+    return (
+        _class_losses(groups, pairing, targets, loss) / pairing.per_box,
+        ((boxes - target_boxes).abs().sum(-1) * share).sum((1, 2)),
+        ((1 - giou) * share).sum((1, 2)),
+        (edge_losses * (iou * share)).sum((1, 2)),
+        (terms.divergence(groups.edges[:-1], groups.edges[-1]) * weights).sum((1, 2)),
+    )
+
+
+def _ddf_weights(groups: Groups, pairing: Pairing, balance: Tensor) -> tuple[Tensor, Tensor]:
+    """What a matched query's IoU is multiplied by, and the weight of each other query."""
     matched = pairing.union >= 0
     others = ~matched & pairing.exists
-    confidence = groups.logits[layers - 1].detach().amax(-1).sigmoid()
-    weights = (confidence * others * ((1 - balance) / others.sum().clamp(min=1))).repeat(layers - 1, 1, 1)
-    weights.scatter_add_(2, queries.expand_as(iou[:-1]), iou[:-1] * (balance / matched.sum().clamp(min=1)))
-    return {
-        loss: _class_losses(groups, pairing, targets, loss) / pairing.per_box,
-        "bbox": ((boxes - target_boxes).abs().sum(-1) * share).sum((1, 2)),
-        "giou": ((1 - giou) * share).sum((1, 2)),
-        "fgl": (edge_losses * (iou * share)).sum((1, 2)),
-        "ddf": (terms.divergence(groups.edges[:-1], groups.edges[-1]) * weights).sum((1, 2)),
-    }
+    confidence = groups.logits[len(groups.edges) - 1].detach().amax(-1).sigmoid()
+    others_share = (1 - balance) / others.sum().clamp(min=1)
+    return balance / matched.sum().clamp(min=1), confidence * others * others_share
+
+
+def _losses(
+    groups: Groups, pairing: Pairing, targets: PaddedTargets, balance: Tensor, loss: str
+) -> dict[str, Tensor]:
+    """Each kind of loss, unweighted, with one value for each of the first groups that have it."""
+    ddf_weights = _ddf_weights(groups, pairing, balance)
+    if kernels.available(groups.logits) and all(part.dtype == torch.float32 for part in groups):
+        from models.detector.kernels.losses import fused_losses
+
+        values = fused_losses(groups, pairing, (targets.labels, targets.boxes), ddf_weights, loss)
+    else:
+        values = _plain_losses(groups, pairing, targets, ddf_weights, loss)
+    return dict(zip((loss, "bbox", "giou", "fgl", "ddf"), values, strict=True))
 
 
 def criterion(predictions: Predictions, targets: PaddedTargets, config: CriterionConfig) -> dict[str, Tensor]:

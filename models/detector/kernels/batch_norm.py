@@ -2,10 +2,11 @@
 
 Each direction is a pass that sums, a tiny kernel that finishes the sums, and a pass that writes. Only the
 input is kept for the backward pass. Sums are added in a fixed order, so results repeat exactly.
+A program asks for its next tile before it works on this one, so that the memory is never idle.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,10 +15,20 @@ from torch import Tensor, nn
 
 from models.detector.kernels.early import starts_early, wait_for_turn
 
-TILE = 4096
-WARPS = 8
-PARTS = 512
-"""At most this many programs share a summing pass."""
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Tiling(NamedTuple):
+    """How a pass is shared out. A tile gives each thread `depth` times 16 bytes."""
+
+    programs: int
+    warps: int
+    depth: int
+
+
+SUMMING = Tiling(programs=256, warps=4, depth=8)
+ACTIVATING = Tiling(programs=512, warps=8, depth=2)
+INPUT_GRADIENT = Tiling(programs=256, warps=8, depth=2)
 
 
 @triton.jit
@@ -27,9 +38,37 @@ def _channels(BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _rows(tile: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return rows, rows < pixels
+def _places(
+    tile: tl.tensor, pixels: tl.tensor, stride: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Where a tile starts, its values' places from there, and which exist. It may lie past either end."""
+    channel, _ = _channels(BLOCK)
+    first = tile * (DEPTH * ROWS)
+    row = tl.arange(0, DEPTH * ROWS)[:, None]
+    return first.to(tl.int64) * stride, row * stride + channel, (tile >= 0) & (row < pixels - first)
+
+
+@triton.jit
+def _read(
+    x: tl.tensor, tile: tl.tensor, pixels: tl.tensor, stride: tl.tensor, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    start, places, inside = _places(tile, pixels, stride, DEPTH, ROWS, BLOCK)
+    return tl.load(x + start + places, inside, 0.0)
+
+
+@triton.jit
+def _fold(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """Adds the rows that one thread holds, so that a running sum takes few registers."""
+    return tl.sum(tl.reshape(tile, (DEPTH, tile.shape[0] // DEPTH, tile.shape[1])), 0)
+
+
+@triton.jit
+def _sigmoid(z: tl.tensor) -> tl.tensor:
+    """With `tl.sigmoid`'s division, a pass takes longer to compute than to read."""
+    root = tl.rsqrt(1 + tl.exp2(z * -_LOG2_E))
+    return root * root
 
 
 @triton.jit
@@ -41,8 +80,9 @@ def _total(partial: tl.tensor, index: tl.tensor, parts: tl.tensor, PARTS: tl.con
 @starts_early
 @triton.jit(do_not_specialize=["pixels"])
 def _sum_moments(
-    x: tl.tensor, partial: tl.tensor, pixels: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    x: tl.tensor, partial: tl.tensor, pixels: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     wait_for_turn()
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
@@ -51,12 +91,15 @@ def _sum_moments(
     first = tl.zeros((ROWS, BLOCK), tl.float32)
     second = tl.zeros((ROWS, BLOCK), tl.float32)
     # From the end, which the convolution wrote last and the cache still holds.
-    tile = tl.cdiv(pixels, ROWS) - 1 - part
+    tile = tl.cdiv(pixels, DEPTH * ROWS) - 1 - part
+    next_x = _read(x, tile, pixels, channels, DEPTH, ROWS, BLOCK)
     while tile >= 0:
-        rows, inside = _rows(tile, pixels, ROWS)
-        value = tl.where(inside, tl.load(x + rows * channels + channel, inside).to(tl.float32) - origin, 0.0)
-        first += value
-        second += value * value
+        value = next_x
+        next_x = _read(x, tile - parts, pixels, channels, DEPTH, ROWS, BLOCK)
+        _, _, inside = _places(tile, pixels, channels, DEPTH, ROWS, BLOCK)
+        value = tl.where(inside, value.to(tl.float32) - origin, 0.0)
+        first += _fold(value, DEPTH)
+        second += _fold(value * value, DEPTH)
         tile -= parts
     tl.store(partial + channel * parts + part, tl.sum(first, 0))
     tl.store(partial + (channels + channel) * parts + part, tl.sum(second, 0))
@@ -87,37 +130,43 @@ def _finish_moments(
 def _per_channel(
     moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, channels: tl.tensor
 ) -> tuple[tl.tensor, ...]:
+    """The mean and inverse deviation, and the factor and offset that take a centred value to the output."""
     mean, inverse_deviation = tl.load(moments + channel), tl.load(moments + channels + channel)
-    return mean, inverse_deviation, tl.load(weight + channel), tl.load(bias + channel)
+    return mean, inverse_deviation, tl.load(weight + channel) * inverse_deviation, tl.load(bias + channel)
 
 
 @starts_early
-@triton.jit(do_not_specialize=["pixels"])
+@triton.jit(do_not_specialize=["pixels", "eighths"])
 def _activate(
     x: tl.tensor, y: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
-    shift: tl.tensor, pixels: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    shift: tl.tensor, pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn()
     channel, channels = _channels(BLOCK)
-    mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
-    tile = tl.program_id(1)
-    while tile < tl.cdiv(pixels, ROWS):
-        rows, inside = _rows(tile, pixels, ROWS)
-        value = tl.load(x + rows * channels + channel, inside).to(tl.float32)
-        z = (value - mean) * inverse_deviation * gamma + beta
+    tile, parts = tl.program_id(1), tl.num_programs(1)
+    next_x = _read(x, tile, pixels, channels, DEPTH, ROWS, BLOCK)
+    mean, _, factor, offset = _per_channel(moments, weight, bias, channel, channels)
+    if KIND == "scaled_relu":
+        gain, shift = tl.load(gain), tl.load(shift)
+    while tile < tl.cdiv(pixels, DEPTH * ROWS):
+        value = next_x
+        next_x = _read(x, tile + parts, pixels, channels, DEPTH, ROWS, BLOCK)
+        z = (value.to(tl.float32) - mean) * factor + offset
         if KIND == "silu":
-            z *= tl.sigmoid(z)
+            z *= _sigmoid(z)
         elif KIND == "scaled_relu":
-            z = tl.where(z < 0, 0.0, z) * tl.load(gain) + tl.load(shift)  # unlike `maximum`, keeps a NaN
-        tl.store(y + rows * channels + channel, z, inside)
-        tile += tl.num_programs(1)
+            z = tl.where(z < 0, 0.0, z) * gain + shift  # unlike `maximum`, keeps a NaN
+        start, places, inside = _places(tile, pixels, eighths * 8, DEPTH, ROWS, BLOCK)
+        tl.store(y + start + places, z, inside)
+        tile += parts
 
 
 @triton.jit
 def _before_activation(dy: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """The gradient at the norm's output, but for the gain, which is applied to whole channels."""
     if KIND == "silu":
-        sigmoid = tl.sigmoid(z)
+        sigmoid = _sigmoid(z)
         dy *= sigmoid * (1 + z * (1 - sigmoid))
     elif KIND == "scaled_relu":
         dy = tl.where(z > 0, dy, 0.0)
@@ -128,25 +177,28 @@ def _before_activation(dy: tl.tensor, z: tl.tensor, KIND: tl.constexpr) -> tl.te
 @triton.jit(do_not_specialize=["pixels", "eighths"])
 def _sum_gradients(
     x: tl.tensor, dy: tl.tensor, partial: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    pixels: tl.tensor, eighths: tl.tensor, KIND: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn()
     channel, channels = _channels(BLOCK)
     part, parts = tl.program_id(1), tl.num_programs(1)
-    mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
+    tile = tl.cdiv(pixels, DEPTH * ROWS) - 1 - part
+    next_x = _read(x, tile, pixels, channels, DEPTH, ROWS, BLOCK)
+    next_dy = _read(dy, tile, pixels, eighths * 8, DEPTH, ROWS, BLOCK)
+    mean, _, factor, offset = _per_channel(moments, weight, bias, channel, channels)
     plain = tl.zeros((ROWS, BLOCK), tl.float32)
     weighted = tl.zeros((ROWS, BLOCK), tl.float32)
     incoming = tl.zeros((ROWS, BLOCK), tl.float32)
-    tile = tl.cdiv(pixels, ROWS) - 1 - part
     while tile >= 0:
-        rows, inside = _rows(tile, pixels, ROWS)
-        value = tl.load(x + rows * channels + channel, inside, 0.0).to(tl.float32)
-        after = tl.load(dy + rows * eighths * 8 + channel, inside, 0.0).to(tl.float32)
-        normal = (value - mean) * inverse_deviation
-        before = _before_activation(after, normal * gamma + beta, KIND)
-        plain += before
-        weighted += before * normal
-        incoming += after
+        value, after = next_x, next_dy
+        next_x = _read(x, tile - parts, pixels, channels, DEPTH, ROWS, BLOCK)
+        next_dy = _read(dy, tile - parts, pixels, eighths * 8, DEPTH, ROWS, BLOCK)
+        centred, after = value.to(tl.float32) - mean, after.to(tl.float32)
+        before = _before_activation(after, centred * factor + offset, KIND)
+        plain += _fold(before, DEPTH)
+        weighted += _fold(before * centred, DEPTH)
+        incoming += _fold(after, DEPTH)
         tile -= parts
     tl.store(partial + channel * parts + part, tl.sum(plain, 0))
     tl.store(partial + (channels + channel) * parts + part, tl.sum(weighted, 0))
@@ -157,14 +209,14 @@ def _sum_gradients(
 @starts_early
 @triton.jit(do_not_specialize=["parts"])
 def _finish_gradients(
-    partial: tl.tensor, sums: tl.tensor, weight: tl.tensor, bias: tl.tensor, gain: tl.tensor,
-    parts: tl.tensor, SCALED: tl.constexpr, PARTS: tl.constexpr,
+    partial: tl.tensor, sums: tl.tensor, moments: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    gain: tl.tensor, parts: tl.tensor, SCALED: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` gets the bias's and the weight's gradients, then each channel's part of shift's and gain's."""
     wait_for_turn()
     channel, channels = tl.program_id(0), tl.num_programs(0)
     plain = _total(partial, channel, parts, PARTS)
-    weighted = _total(partial, channels + channel, parts, PARTS)
+    weighted = _total(partial, channels + channel, parts, PARTS) * tl.load(moments + channels + channel)
     if SCALED:
         tl.store(sums + 2 * channels + channel, _total(partial, 2 * channels + channel, parts, PARTS))
         tl.store(
@@ -193,7 +245,7 @@ def _sum_channels(values: tl.tensor, total: tl.tensor, channels: tl.tensor) -> N
 def _input_gradient(
     x: tl.tensor, dy: tl.tensor, dx: tl.tensor, sums: tl.tensor, moments: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, gain: tl.tensor, d_scalars: tl.tensor, pixels: tl.tensor, eighths: tl.tensor,
-    KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     wait_for_turn()
     channel, channels = _channels(BLOCK)
@@ -201,28 +253,36 @@ def _input_gradient(
     if KIND == "scaled_relu" and tl.program_id(0) + tl.program_id(1) == 0:
         _sum_channels(sums + 2 * channels, d_scalars, channels)
         _sum_channels(sums + 3 * channels, d_scalars + 1, channels)
-    mean, inverse_deviation, gamma, beta = _per_channel(moments, weight, bias, channel, channels)
-    plain, weighted = tl.load(sums + channel) / pixels, tl.load(sums + channels + channel) / pixels
-    tile = tl.program_id(1)
-    while tile < tl.cdiv(pixels, ROWS):
-        rows, inside = _rows(tile, pixels, ROWS)
-        value = tl.load(x + rows * channels + channel, inside).to(tl.float32)
-        after = tl.load(dy + rows * eighths * 8 + channel, inside).to(tl.float32)
-        normal = (value - mean) * inverse_deviation
-        before = _before_activation(after, normal * gamma + beta, KIND)
+    tile, parts = tl.program_id(1), tl.num_programs(1)
+    next_x = _read(x, tile, pixels, channels, DEPTH, ROWS, BLOCK)
+    next_dy = _read(dy, tile, pixels, eighths * 8, DEPTH, ROWS, BLOCK)
+    mean, inverse_deviation, factor, offset = _per_channel(moments, weight, bias, channel, channels)
+    plain = tl.load(sums + channel) * (1 / pixels)
+    weighted = tl.load(sums + channels + channel) * (1 / pixels) * inverse_deviation
+    if KIND == "scaled_relu":
+        gain = tl.load(gain)
+    while tile < tl.cdiv(pixels, DEPTH * ROWS):
+        value, after = next_x, next_dy
+        next_x = _read(x, tile + parts, pixels, channels, DEPTH, ROWS, BLOCK)
+        next_dy = _read(dy, tile + parts, pixels, eighths * 8, DEPTH, ROWS, BLOCK)
+        centred = value.to(tl.float32) - mean
+        before = _before_activation(after.to(tl.float32), centred * factor + offset, KIND)
         if KIND == "scaled_relu":
-            before *= tl.load(gain)
-        result = (before - plain - normal * weighted) * (gamma * inverse_deviation)
-        tl.store(dx + rows * channels + channel, result, inside)
-        tile += tl.num_programs(1)
+            before *= gain
+        start, places, inside = _places(tile, pixels, channels, DEPTH, ROWS, BLOCK)
+        tl.store(dx + start + places, (before - plain - centred * weighted) * factor, inside)
+        tile += parts
 
 
-def _tiling(x: Tensor) -> tuple[int, tuple[int, int], dict[str, int]]:
-    """The number of pixels, the grid of a pass over them, and the tile's shape."""
+def _pass_over(x: Tensor, tiling: Tiling) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid, and the tile's shape."""
     channels = x.shape[1]
     pixels, block = x.numel() // channels, math.gcd(channels, 64)
-    parts = min(triton.cdiv(pixels, TILE // block), max(1, PARTS * block // channels))
-    return pixels, (channels // block, parts), {"ROWS": TILE // block, "BLOCK": block, "num_warps": WARPS}
+    rows = 32 * tiling.warps * 8 // block
+    depth = tiling.depth * 2 // x.element_size()  # float32 takes twice the registers
+    parts = min(triton.cdiv(pixels, depth * rows), max(1, tiling.programs * block // channels))
+    tile = {"DEPTH": depth, "ROWS": rows, "BLOCK": block, "num_warps": tiling.warps}
+    return (channels // block, parts), tile
 
 
 def pixel_rows(gradient: Tensor) -> Tensor:
@@ -242,17 +302,21 @@ class _NormAndActivate(torch.autograd.Function):
         shift: Tensor | None,
         norm: nn.BatchNorm2d,
         kind: str,
+        y: Tensor,
     ) -> Tensor:
         channels = x.shape[1]
-        pixels, grid, tile = _tiling(x)
+        pixels = x.numel() // channels
+        grid, tile = _pass_over(x, SUMMING)
         partial, moments = weight.new_empty(2, channels, grid[1]), weight.new_empty(2, channels)
-        y = torch.empty_like(x)
         running = norm.running_mean, norm.running_var, norm.num_batches_tracked
         _sum_moments[grid](x, partial, pixels, **tile)
         _finish_moments[(channels,)](
-            x, partial, moments, *running, pixels, grid[1], norm.momentum, norm.eps, PARTS
+            x, partial, moments, *running, pixels, grid[1], norm.momentum, norm.eps, SUMMING.programs
         )
-        _activate[grid](x, y, moments, weight, bias, gain, shift, pixels, kind, **tile)
+        grid, tile = _pass_over(x, ACTIVATING)
+        # A stride in eighths tells the compiler that it may move 16 bytes at once.
+        eighths = y.permute(0, 2, 3, 1).view(pixels, channels).stride(0) // 8
+        _activate[grid](x, y, moments, weight, bias, gain, shift, pixels, eighths, kind, **tile)
         ctx.save_for_backward(x, moments, weight, bias, gain)
         ctx.kind = kind
         return y
@@ -261,21 +325,30 @@ class _NormAndActivate(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, moments, weight, bias, gain = ctx.saved_tensors
         channels = x.shape[1]
-        pixels, grid, tile = _tiling(x)
+        grid, tile = _pass_over(x, SUMMING)
         dy, dx = pixel_rows(gradient), torch.empty_like(x)
-        # The rows' stride is passed in eighths, which tells the compiler that it may load 16 bytes at once.
-        shape = pixels, dy.stride(0) // 8, ctx.kind
+        shape = len(dy), dy.stride(0) // 8, ctx.kind
         partial, sums = weight.new_empty(3, channels, grid[1]), weight.new_empty(4, channels)
         _sum_gradients[grid](x, dy, partial, moments, weight, bias, *shape, **tile)
-        _finish_gradients[(channels,)](partial, sums, weight, bias, gain, grid[1], gain is not None, PARTS)
+        _finish_gradients[(channels,)](
+            partial, sums, moments, weight, bias, gain, grid[1], gain is not None, SUMMING.programs
+        )
         d_scalars = weight.new_empty(2, 1)
+        grid, tile = _pass_over(x, INPUT_GRADIENT)
         _input_gradient[grid](x, dy, dx, sums, moments, weight, bias, gain, d_scalars, *shape, **tile)
         d_shift, d_gain = (None, None) if gain is None else d_scalars
-        return dx, sums[1], sums[0], d_gain, d_shift, None, None
+        return dx, sums[1], sums[0], d_gain, d_shift, None, None, None
 
 
 def norm_and_activate(
-    x: Tensor, norm: nn.BatchNorm2d, kind: str, gain: Tensor | None, shift: Tensor | None
+    x: Tensor,
+    norm: nn.BatchNorm2d,
+    kind: str,
+    gain: Tensor | None,
+    shift: Tensor | None,
+    home: Tensor | None = None,
 ) -> Tensor:
     """What `ConvNorm.normalise` does. `x` is channels-last, with a multiple of 8 channels."""
-    return _NormAndActivate.apply(x, norm.weight, norm.bias, gain, shift, norm, kind)
+    if home is None:
+        home = torch.empty_like(x)
+    return _NormAndActivate.apply(x, norm.weight, norm.bias, gain, shift, norm, kind, home)

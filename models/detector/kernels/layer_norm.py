@@ -11,6 +11,7 @@ from models.detector.kernels.bias import sum_rows
 from models.detector.kernels.early import starts_early, wait_for_turn
 
 ROWS = 2
+FORWARD_ROWS = 4
 PARTS = 1536
 """At most this many programs share the backward pass, each summing its rows' part of the norm's gradients."""
 
@@ -98,9 +99,9 @@ def _norm_backward(
     tl.store(mine + WIDTH, tl.sum(d_bias, 0), columns < WIDTH)
 
 
-def _shape(x: Tensor, eps: float) -> tuple[int, float, int, int, int]:
+def _shape(x: Tensor, eps: float) -> tuple[int, float, int, int]:
     width = x.shape[-1]
-    return x.numel() // width, eps, width, triton.next_power_of_2(width), ROWS
+    return x.numel() // width, eps, width, triton.next_power_of_2(width)
 
 
 class _Norm(torch.autograd.Function):
@@ -116,7 +117,8 @@ class _Norm(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> Tensor:
         out, shape = torch.empty_like(x, dtype=dtype), _shape(x, eps)
-        _norm[(triton.cdiv(shape[0], ROWS),)](x, y, gates, weight, bias, out, *shape, num_warps=1)
+        grid = (triton.cdiv(shape[0], FORWARD_ROWS),)
+        _norm[grid](x, y, gates, weight, bias, out, *shape, FORWARD_ROWS, num_warps=1)
         ctx.save_for_backward(x, y, gates, weight)
         ctx.shape = shape
         return out
@@ -128,7 +130,7 @@ class _Norm(torch.autograd.Function):
         parts = min(PARTS, triton.cdiv(ctx.shape[0], ROWS))
         partial = weight.new_empty(parts, 2 * len(weight))
         _norm_backward[(parts,)](
-            *inputs, weight, gradient.contiguous(), *gradients, partial, *ctx.shape, num_warps=1
+            *inputs, weight, gradient.contiguous(), *gradients, partial, *ctx.shape, ROWS, num_warps=1
         )
         return *gradients, *sum_rows(partial, weight.dtype).chunk(2), None, None
 

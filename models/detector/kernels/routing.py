@@ -1,6 +1,7 @@
 """Copies and sums around `cat` in channels-last, where PyTorch moves a slice one value at a time."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from models.detector.kernels.batch_norm import pixel_rows
 from models.detector.kernels.early import starts_early, wait_for_turn
+from models.detector.kernels.sums import add_into
 
 TILE = 2048
 
@@ -81,7 +83,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, start: int) -> tuple[Tensor, Tensor]:
         ctx.start = start
-        return x.view_as(x), x[:, start:].contiguous(memory_format=torch.channels_last)
+        return x.view_as(x), x[:, start:]
 
     @staticmethod
     def backward(ctx: Any, d_whole: Tensor, d_part: Tensor) -> tuple[Tensor, None]:
@@ -104,6 +106,74 @@ class _DoubleAndJoin(torch.autograd.Function):
         d_small = _new_map(gradient, channels, height, width)
         _launch(_halve, d_small, gradient.contiguous(memory_format=torch.channels_last), d_small, width)
         return d_small, gradient[:, channels:]
+
+
+def _by_pixel(*maps: Tensor) -> list[Tensor]:
+    return [x.permute(0, 2, 3, 1) for x in maps]
+
+
+class _Halves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = x.chunk(2, 1)
+        copy = _new_map(first, *first.shape[1:])
+        add_into(*_by_pixel(copy, first))
+        return copy, second
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        _, channels, height, width = gradients[0].shape
+        dx = _new_map(gradients[0], 2 * channels, height, width)
+        for half, gradient in zip(dx.chunk(2, 1), gradients, strict=True):
+            add_into(*_by_pixel(half, gradient))
+        return dx
+
+
+class _Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        total = _new_map(first, *first.shape[1:])
+        add_into(*_by_pixel(total, first, second))
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, joined: Tensor, *parts: Tensor) -> Tensor:
+        ctx.sizes = [part.shape[1] for part in parts]
+        for home, part in zip(joined.split(ctx.sizes, 1), parts, strict=True):
+            if part.data_ptr() != home.data_ptr():
+                # Not `copy_`, after which autograd would take the other parts for changed.
+                add_into(*_by_pixel(home, part))
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradient.split(ctx.sizes, 1)
+
+
+class Joining:
+    """A `cat` along the channels, which copies only the parts that were not written into their `homes`."""
+
+    def __init__(self, like: Tensor, sizes: Sequence[int]) -> None:
+        self._joined = _new_map(like, sum(sizes), *like.shape[2:])
+        self.homes = self._joined.split(list(sizes), 1)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return _Gather.apply(self._joined, *parts)
+
+
+def fused_halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of the first half of the channels, and the second half where it lies."""
+    return _Halves.apply(x)
+
+
+def fused_add(first: Tensor, second: Tensor) -> Tensor:
+    return _Add.apply(first, second)
 
 
 def fused_tap(x: Tensor, start: int) -> tuple[Tensor, Tensor]:
