@@ -49,10 +49,13 @@ def clip_gradients(parameters: Sequence[Tensor], max_norm: float) -> None:
 class SpreadAdamW(torch.optim.AdamW):
     """Gives the same bits, as each share goes through PyTorch's own update."""
 
-    @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
-        if closure is not None:
-            raise ValueError("the detector's captured step takes no closure")
+        loss = closure and closure()
+        self._update()
+        return loss
+
+    @torch.no_grad()
+    def _update(self) -> None:
         # A scaler sets these for the time of its call.
         scaling = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         names = "lr", "eps", "weight_decay", "amsgrad", "maximize", "fused", "capturable"

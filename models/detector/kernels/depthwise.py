@@ -50,7 +50,7 @@ class _Shrink(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        dy, dx = dy.contiguous(memory_format=torch.channels_last), torch.empty_like(x)
+        dy, dx = dy.to(x.dtype).contiguous(memory_format=torch.channels_last), torch.empty_like(x)
         images, channels, height, width = dy.shape
         pixels, block = images * height * width, math.gcd(channels, 64)
         taps = weight.flatten(1).T.contiguous()
