@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 
 
 SUMMING = Tiling(programs=256, warps=4, depth=8)
-ACTIVATING = Tiling(programs=512, warps=8, depth=2)
+ACTIVATING = Tiling(programs=256, warps=8, depth=4)
 INPUT_GRADIENT = Tiling(programs=256, warps=8, depth=2)
 
 
@@ -46,7 +46,8 @@ def _places(
     channel, _ = _channels(BLOCK)
     first = tile * (DEPTH * ROWS)
     row = tl.arange(0, DEPTH * ROWS)[:, None]
-    return first.to(tl.int64) * stride, row * stride + channel, (tile >= 0) & (row < pixels - first)
+    left = tl.where(tile < 0, 0, pixels - first)
+    return first.to(tl.int64) * stride, row * stride + channel, row < left
 
 
 @triton.jit

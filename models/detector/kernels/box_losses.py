@@ -3,6 +3,7 @@
 Where two edges are equal each has half of the gradient, as in PyTorch.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -11,6 +12,16 @@ from models.detector.boxes import BINS, EDGE_SCALE
 _BINS = tl.constexpr(BINS)
 _EDGE_SCALE = tl.constexpr(EDGE_SCALE)
 _TINY = tl.constexpr(1e-16)
+
+
+@torch.inference_mode(False)
+def _clamps_slope_at_zero() -> float:
+    """It is 1 in torch 2.11, and 0 in 2.16."""
+    zero = torch.zeros((), device="cpu", requires_grad=True)
+    return torch.autograd.grad(zero.clamp(min=0), zero)[0].item()
+
+
+_SLOPE_AT_ZERO = tl.constexpr(_clamps_slope_at_zero())
 
 
 @triton.jit
@@ -101,6 +112,11 @@ def _sign(x: tl.tensor) -> tl.tensor:
     return (x > 0).to(tl.float32) - (x < 0).to(tl.float32)
 
 
+@triton.jit
+def _clamps_slope(x: tl.tensor) -> tl.tensor:
+    return tl.where(x == 0, _SLOPE_AT_ZERO, (x > 0).to(tl.float32))
+
+
 @triton.jit(do_not_specialize=["rows", "queries", "capacity"])
 def box_gradients(
     boxes: tl.tensor, targets: tl.tensor, union_owners: tl.tensor, per_pair: tl.tensor,
@@ -122,12 +138,12 @@ def box_gradients(
         _, across, _, shared_across, hull_across = _lengths(box + 1 - axis, target + 1 - axis, live)
         centre, size, low, high = _span(box + axis, live)
         other_centre, other_size, other_low, other_high = _span(target + axis, live)
-        touching = tl.minimum(high, other_high) >= tl.maximum(low, other_low)
+        overlap = tl.minimum(high, other_high) - tl.maximum(low, other_low)
         # An edge that lies within the target's moves the overlap, and one that lies beyond it the hull.
-        d_within, d_beyond = tl.where(touching, d_shared * shared_across, 0.0), d_hull * hull_across
+        d_within, d_beyond = _clamps_slope(overlap) * d_shared * shared_across, d_hull * hull_across
         high_within, low_within = (1 + _sign(other_high - high)) / 2, (1 + _sign(low - other_low)) / 2
         d_high = d_within * high_within + d_beyond * (1 - high_within)
         d_low = -d_within * low_within - d_beyond * (1 - low_within)
-        d_size = tl.where(size >= 0, d_union * across + (d_high - d_low) / 2, 0.0)
+        d_size = _clamps_slope(size) * (d_union * across + (d_high - d_low) / 2)
         tl.store(d_boxes + 4 * here + axis, d_high + d_low + d_distance * _sign(centre - other_centre), live)
         tl.store(d_boxes + 4 * here + 2 + axis, d_size + d_distance * _sign(size - other_size), live)
