@@ -79,7 +79,7 @@ def _mostly_stall(pairs: Sequence[Pair], bar: float) -> bool:
 
 
 def _shows(observed: Observed, period: Period) -> bool:
-    seconds = observed.own_seconds()
+    seconds = observed.warm_seconds()
     return max(seconds) - statistics.median_low(seconds) > period.extra_seconds / 2
 
 

@@ -125,10 +125,12 @@ def alternate(
 
     queueing = _Queueing(sides)
     start = time.monotonic()
-    blocks = 0
+    blocks, latest = 0, None
     while True:
         for side in _block_order(sides):
-            side.observed.add(side.take_turn(lead_in, at_least=turn, core=core, shared=True))
+            timed = side.take_turn(lead_in, at_least=turn, core=core, shared=True)
+            side.observed.add(timed, after_another=side is not latest)
+            latest = side
         blocks += 1
         elapsed = time.monotonic() - start
         if blocks < fewest_blocks:

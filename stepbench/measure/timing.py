@@ -69,6 +69,7 @@ def _take_turns(
     turns = _turn_count(sides, steps)
     samples = {live: Samples() for live in sides}
     means: dict[LiveSide, list[float]] = {live: [] for live in sides}
+    latest = None
     for number in range(turns):
         for live in reversed(sides) if number % 2 else sides:
             length: dict[str, float]
@@ -79,7 +80,8 @@ def _take_turns(
             lead_in = live.steps_in(SETTLING_SECONDS) if live.uses_card and not schedule.frugal else 0
             drain = live.has_helpers and not schedule.frugal
             turn = live.take_turn(lead_in, drain=drain, shared=len(sides) > 1, **length)
-            samples[live].add(turn)
+            samples[live].add(turn, after_another=live is not latest)
+            latest = live
             means[live].append(statistics.fmean(turn["seconds"]))
     return list(samples.values()), list(means.values())
 

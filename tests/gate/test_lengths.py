@@ -59,6 +59,35 @@ def test_the_same_cost_at_another_period_is_no_change(before, after):
     assert compared(every(after), base=every(before)).ratio() == pytest.approx(1)
 
 
+def in_turns(step, turn, refilling):
+    """Every other turn follows the other side's, and starts with a slow step."""
+    found = Observed()
+    for number in range(440 // turn):
+        first, after_another = 4 + number * turn, number % 2 == 0
+        seconds = [step(n) for n in range(first, first + turn)]
+        seconds[0] += refilling * after_another
+        found.add({"first_step": first, "seconds": seconds, "queued": [], "waited": 0}, after_another)
+    return found
+
+
+@pytest.mark.parametrize(("typical", "turn"), [(0.0003, 33), (0.0013, 7), (0.003, 4)])
+def test_cold_caches_after_the_other_sides_turn_are_no_period_and_no_stall(typical, turn):
+    comparison = empty()
+    sides = (in_turns(lambda n: typical, turn, 0.001) for _ in range(2))
+    comparison.pairs.append(Pair(*sides, 2 * turn, long=True))
+    lengths.review(comparison, 0.03)
+    assert (comparison.period, comparison.only_long) == (None, "")
+
+
+@pytest.mark.parametrize(
+    ("turn", "period", "extra"), [(7, 10, 0.002), (7, 28, 0.002), (7, 7, 0.02), (7, 14, 0.02), (1, 2, 0.02)]
+)
+def test_a_period_that_falls_on_cold_steps_keeps_its_name(turn, period, extra):
+    found = in_turns(lambda n: 0.0013 + extra * (n % period == 4 % period), turn, 0.0005).period()
+    assert found.steps == period
+    assert found.extra_seconds == pytest.approx(extra, abs=0.0006)
+
+
 def test_a_stall_late_in_the_first_look_is_met_twice_in_the_next():
     def evaluating(n):
         return 0.02 + 3.7 * (n % 250 == 1)

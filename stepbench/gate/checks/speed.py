@@ -67,7 +67,7 @@ def _rare_costs(case: Case) -> list[str]:
     found = []
     for role in ("head", "base"):
         period = getattr(case, role).period
-        runs = [getattr(pair, role).own_seconds() for pair in case.counted_pairs()]
+        runs = [getattr(pair, role).warm_seconds() for pair in case.counted_pairs()]
         seconds = [step for run in runs for step in run]
         if period:
             found.append(f"on {role}, {period}")
