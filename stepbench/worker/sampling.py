@@ -3,6 +3,7 @@
 import functools
 import linecache
 import os
+import random
 import re
 import sys
 import threading
@@ -55,8 +56,10 @@ class Sampler:
         return tuple(reversed(sites))
 
     def _sample(self, thread: int) -> None:
+        # At even intervals it would keep meeting the same place in a step of about that length.
+        chance = random.Random(0)
         before = time.perf_counter()
-        while not self._done.wait(_PERIOD):
+        while not self._done.wait(chance.uniform(0, 2 * _PERIOD)):
             place = self._place()
             sites = self._sites(sys._current_frames().get(thread))
             now = time.perf_counter()
