@@ -184,10 +184,17 @@ def time_line(plant: Plant, folder: Path) -> dict[str, list[str]]:
     return json.loads(record.read_bytes())["benchmarks"][0]["lines"][0]
 
 
+def has_bf16() -> bool:
+    return torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("kinds", nargs="*", default=list(PLANTS), metavar="KIND", help=", ".join(PLANTS))
     for kind in parser.parse_args().kinds:
+        if kind == "autocast" and not has_bf16():
+            print(f"{kind}: skipped, as bf16 is the slower on a CPU that emulates it", flush=True)
+            continue
         plant = PLANTS[kind]
         with tempfile.TemporaryDirectory() as folder:
             line = time_line(plant, Path(folder))
