@@ -43,9 +43,8 @@ class Samples:
         """Less what cold steps typically lose to emptied caches, which would pass for a regular stall."""
         seconds = list(self.own_seconds())
         if self.cold:
-            loss = statistics.median_low(seconds[place] for place in self.cold) - statistics.median_low(
-                seconds
-            )
+            typical = statistics.median_low(seconds)
+            loss = statistics.median_low(seconds[place] for place in self.cold) - typical
             if 0 < loss <= _MOST_REFILLING_SECONDS:
                 for place in self.cold:
                     seconds[place] -= loss
