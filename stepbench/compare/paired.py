@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from stepbench.compare import lengths, turns
 from stepbench.compare.comparison import Comparison, Observed, Pair
@@ -13,6 +13,7 @@ from stepbench.compare.rounds import Participant, Round, steadied
 from stepbench.core.record import Result
 from stepbench.measure import conditions
 from stepbench.measure.live import Failed, ask_all
+from stepbench.measure.samples import Samples
 from stepbench.measure.single import note_failure
 from stepbench.measure.timing import Schedule
 from stepbench.process.launcher import Launcher
@@ -30,8 +31,8 @@ def _watching_conditions(sides: Sequence[Participant]) -> Iterator[None]:
 
 
 def _adopt_times(side: Participant, timed: Observed) -> None:
-    for name in ("seconds", "queued", "waited", "stretches"):
-        setattr(side.observed, name, getattr(timed, name))
+    for each in fields(Samples):
+        setattr(side.observed, each.name, getattr(timed, each.name))
 
 
 def _wanted(matches: Sequence[Match]) -> list[turns.Sides]:
