@@ -9,7 +9,7 @@ import torch
 
 from stepbench.core import stalls
 from stepbench.errors import BadInput, StepError
-from stepbench.worker import stretch, timer
+from stepbench.worker import outputs, stretch, timer
 from stepbench.worker.stepping import drive, plain_step
 from stepbench.worker.stretch import Length, Stretch
 
@@ -82,6 +82,12 @@ def test_a_sync_in_the_step_costs_the_overlap(machine):
         machine.synchronize()
 
     assert timing(step, CARD, 0, 0.03, Length(5, lead_in=1))["seconds"] == pytest.approx([0.03] * 5)
+
+
+def test_checking_losses_adds_little_to_a_step_that_waits_on_the_host(machine, monkeypatch):
+    monkeypatch.setattr(outputs, "small_copy", lambda loss: machine.step(135e-6))  # as beside an H100
+    timed = timing(lambda: machine.step(0.0134), CARD, 0, 0.0134, Length(200))
+    assert 0.0134 < sum(timed["seconds"]) / 200 < 0.0134 * 1.002
 
 
 def test_a_card_that_is_slow_to_wake_does_not_lengthen_the_stretch(machine, monkeypatch):
