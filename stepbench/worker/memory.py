@@ -4,6 +4,7 @@ import ctypes
 import gc
 import resource
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -55,11 +56,18 @@ def _host_bytes() -> int:
     return info.uordblks + info.hblkhd + python + _status_bytes("RssShmem")
 
 
+def _card_bytes(device: torch.device) -> int:
+    """A large tensor may get a block with up to 1 MB to spare, and which block it gets varies by step."""
+    counters = Counter(torch.cuda.memory_stats(device))  # empty until the card is used
+    spare = counters["active_bytes.large_pool.current"] - counters["requested_bytes.large_pool.current"]
+    return counters["allocated_bytes.all.current"] - spare
+
+
 def in_use(device: torch.device) -> dict[str, int]:
     """Bytes on the `host` and the `card`. Garbage counts only if nothing is going to collect it."""
     if gc.isenabled():
         gc.collect()
     found = {"host": _host_bytes()}
     if device.type == "cuda":
-        found["card"] = torch.cuda.memory_allocated(device)
+        found["card"] = _card_bytes(device)
     return found
