@@ -17,7 +17,7 @@ from stepbench.worker.timer import CardClock, start_clock
 _PATIENCE_STEPS = 32
 _PATIENCE_SECONDS = 0.7
 _LONGEST_DRAIN_SECONDS = 10
-# Copying a loss takes the host 0.1 ms, as a step leaves its caches cold. This often, that is a thousandth.
+# Copying a loss takes the host about 0.1 ms. This often, that is a thousandth of the time.
 _CHECK_SECONDS = 0.1
 
 
